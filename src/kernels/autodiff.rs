@@ -1,0 +1,127 @@
+//! The kernels as differentiable operations. Each backward is registered here, for every back end.
+//!
+//! Nothing is recorded unless an input is tracked, so inference calls the same functions for free.
+
+use std::sync::Arc;
+
+use burn::backend::Autodiff;
+use burn::backend::autodiff::checkpoint::{base::Checkpointer, strategy::NoCheckpointing};
+use burn::backend::autodiff::grads::Gradients;
+use burn::backend::autodiff::ops::{Backward, Ops, OpsKind};
+use burn::tensor::{DType, IndexingUpdateOp, Tensor, TensorPrimitive};
+
+use super::{Heads, Kernels, Linear, Lora, Matrix, Rotation, Span, Vector, portable::indices};
+
+/// A matrix that gradients can flow through.
+pub type Var<B> = Matrix<Autodiff<B>>;
+
+pub fn constant<B: Kernels>(x: Matrix<B>) -> Var<B> {
+    Var::from_inner(x)
+}
+
+fn value<B: Kernels>(x: &Var<B>) -> Matrix<B> {
+    x.clone().inner()
+}
+
+fn is_tracked<B: Kernels>(x: &Var<B>) -> bool {
+    x.clone().into_primitive().tensor().is_tracked()
+}
+
+/// From the gradient of an operation's output to those of its inputs.
+type Rule<B, const N: usize> = dyn FnOnce(Matrix<B>) -> [Option<Matrix<B>>; N] + Send;
+
+struct Step<B: Kernels, const N: usize>(Box<Rule<B, N>>);
+
+impl<B: Kernels, const N: usize> std::fmt::Debug for Step<B, N> {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        f.write_str("kernel backward")
+    }
+}
+
+impl<B: Kernels, const N: usize> Backward<B, N> for Step<B, N> {
+    type State = ();
+
+    fn backward(self, ops: Ops<(), N>, gradients: &mut Gradients, _: &mut Checkpointer) {
+        let dy = Tensor::from_primitive(TensorPrimitive::Float(gradients.consume::<B>(&ops.node)));
+        for (parent, gradient) in ops.parents.into_iter().zip((self.0)(dy)) {
+            if let (Some(parent), Some(gradient)) = (parent, gradient) {
+                gradients.register::<B>(parent.id, gradient.into_primitive().tensor());
+            }
+        }
+    }
+}
+
+fn record<B: Kernels, const N: usize>(
+    inputs: [&Var<B>; N],
+    output: Matrix<B>,
+    rule: impl FnOnce(Matrix<B>) -> [Option<Matrix<B>>; N] + Send + 'static,
+) -> Var<B> {
+    let nodes = inputs.map(|input| input.clone().into_primitive().tensor().node);
+    match Step(Box::new(rule)).prepare::<NoCheckpointing>(nodes).compute_bound().stateful() {
+        OpsKind::Tracked(step) => {
+            Var::from_primitive(TensorPrimitive::Float(step.finish((), output.into_primitive().tensor())))
+        }
+        OpsKind::UnTracked(_) => constant(output),
+    }
+}
+
+pub fn norm<B: Kernels>(x: &Var<B>, weight: &Vector<B>, epsilon: f32, dtype: DType) -> Var<B> {
+    let (input, weight) = (value(x), weight.clone());
+    let y = B::norm(input.clone(), &weight, epsilon, dtype);
+    record([x], y, move |dy| [Some(B::norm_backward(input, &weight, epsilon, dy))])
+}
+
+/// With a `residual` the result is f32, like the stream that it joins.
+///
+/// Gradients flow only through a linear that has LoRA, as all do in training.
+pub fn project<B: Kernels>(
+    x: &Var<B>,
+    linear: &Linear<B>,
+    lora: Option<&Lora<Autodiff<B>>>,
+    residual: Option<&Var<B>>,
+) -> Var<B> {
+    let inner = lora.map(|lora| Lora { a: value(&lora.a), b: value(&lora.b), scale: lora.scale });
+    let dtype = residual.unwrap_or(x).dtype();
+    let (y, trace) = B::project(value(x), linear, inner, residual.map(value), dtype);
+    let (Some(lora), Some(trace)) = (lora, trace) else {
+        assert!(!is_tracked(x), "a linear without LoRA has no backward");
+        return constant(y);
+    };
+    let (linear, want_dx, joins) = (linear.clone(), is_tracked(x), residual.is_some());
+    record([x, &lora.a, &lora.b, residual.unwrap_or(x)], y, move |dy| {
+        let (dx, [da, db]) = B::project_backward(&linear, trace, dy.clone(), want_dx);
+        [dx, Some(da), Some(db), joins.then_some(dy)]
+    })
+}
+
+pub fn rotate<B: Kernels>(qkv: &Var<B>, heads: Heads, rotation: &Rotation<B>) -> Var<B> {
+    let y = B::rotate(value(qkv), heads, rotation);
+    let Rotation { cos, sin } = rotation.clone();
+    record([qkv], y, move |dy| [Some(B::rotate(dy, heads, &Rotation { cos, sin: -sin }))])
+}
+
+pub fn attend<B: Kernels>(qkv: &Var<B>, heads: Heads, spans: &Arc<[Span]>) -> Var<B> {
+    let (input, spans) = (value(qkv), spans.clone());
+    let y = B::attend(input.clone(), input.clone(), heads, &spans);
+    record([qkv], y, move |dy| [Some(B::attend_backward(input, heads, &spans, dy))])
+}
+
+pub fn gate<B: Kernels>(gate_up: &Var<B>) -> Var<B> {
+    let input = value(gate_up);
+    record([gate_up], B::gate(input.clone()), move |dy| [Some(B::gate_backward(input, dy))])
+}
+
+/// The given rows of the f32 residual stream; a row may be given more than once.
+pub fn take_rows<B: Kernels>(x: &Var<B>, rows: &[u32]) -> Var<B> {
+    let (shape, rows) = (x.dims(), indices::<B>(rows.iter().copied(), &x.device()));
+    record([x], value(x).select(0, rows.clone()), move |dy| {
+        [Some(Tensor::zeros(shape, &dy.device()).select_assign(0, rows, dy, IndexingUpdateOp::Add))]
+    })
+}
+
+/// Each row's NLL of its target token, as a column.
+pub fn nll<B: Kernels>(x: &Var<B>, head: &Matrix<B>, targets: &[u32]) -> Var<B> {
+    let (nll, slope) = B::nll(value(x), head, targets, is_tracked(x));
+    let dtype = x.dtype();
+    record([x], nll, move |dy| [slope.map(|slope| (slope * dy).cast(dtype))])
+}

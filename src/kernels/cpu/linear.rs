@@ -1,0 +1,116 @@
+//! A frozen linear with LoRA. Gain, bias and residual are applied as the sums leave the product.
+
+use super::isa::vectorised;
+use super::math::Operand;
+use super::pack::{Left, Right};
+use super::product::{Terms, product, unchanged};
+use super::view::{Dense, by_rows};
+use super::{Cpu, Matrix, Vector};
+use crate::kernels::{Linear, Lora, LoraTrace};
+
+fn scaled(scale: f32) -> impl Fn(usize, usize, &mut [f32]) + Sync {
+    #[inline(always)]
+    move |_, _, sums| sums.iter_mut().for_each(|sum| *sum *= scale)
+}
+
+pub fn forward<E: Operand, O: Operand>(
+    x: Matrix,
+    linear: &Linear<Cpu>,
+    lora: Option<Lora<Cpu>>,
+    residual: Option<Matrix>,
+) -> (Matrix, Option<LoraTrace<Cpu>>) {
+    let input = Dense::of(&x);
+    let input = Left::<E>::new(input.view());
+    let update = lora.as_ref().map(|lora| {
+        let a = Dense::of(&lora.a);
+        (product::<E, E>(&[vec![(input, Right::Transposed(a.view()))]], None, scaled(lora.scale)), Dense::of(&lora.b))
+    });
+    let weights: Vec<Dense> = linear.weights.iter().map(Dense::of).collect();
+    let parts: Vec<Terms<E>> = (linear.parts().zip(&weights).enumerate())
+        .map(|(part, ((_, columns), weight))| {
+            let update = update.as_ref().map(|(low, b)| {
+                let rank = b.view().rows;
+                (Left::new(low.view().columns(part * rank..(part + 1) * rank)), Right::Plain(b.view().columns(columns)))
+            });
+            update.into_iter().chain([(input, Right::Transposed(weight.view()))]).collect()
+        })
+        .collect();
+
+    let dense = [linear.gain.as_ref().map(Dense::of), linear.bias.as_ref().map(Dense::of), residual.map(Dense::new)];
+    let [gain, bias, residual] = dense.each_ref().map(|dense| dense.as_ref().map(Dense::values::<f32>));
+    let width = linear.outputs();
+    let y = product::<E, O>(&parts, None, #[inline(always)] |row, column, sums| {
+        if let Some(gain) = gain {
+            sums.iter_mut().zip(&gain[column..]).for_each(|(sum, gain)| *sum *= gain);
+        }
+        if let Some(bias) = bias {
+            sums.iter_mut().zip(&bias[column..]).for_each(|(sum, bias)| *sum += bias);
+        }
+        if let Some(residual) = residual {
+            sums.iter_mut().zip(&residual[row * width + column..]).for_each(|(sum, residual)| *sum += residual);
+        }
+    });
+    let trace = lora.zip(update).map(|(lora, (low, _))| LoraTrace { lora, x, low: low.into_matrix() });
+    (y.into_matrix(), trace)
+}
+
+/// `gain ⊙ dy` as an operand.
+fn operand<E: Operand>(dy: Matrix, gain: Option<&Vector>) -> Dense {
+    let (dy, gain) = (Dense::new(dy), gain.map(Dense::of));
+    let view = dy.view();
+    if view.dtype == E::dtype() && gain.is_none() {
+        return dy;
+    }
+    by_rows::<E>(view.rows, view.columns, |row, target| vectorised! {
+        view.read_row(row, target);
+        if let Some(gain) = &gain {
+            for (value, gain) in target.iter_mut().zip(gain.values::<f32>()) {
+                *value = E::narrow(value.widen() * gain);
+            }
+        }
+    })
+}
+
+pub fn backward<E: Operand>(
+    linear: &Linear<Cpu>,
+    LoraTrace { lora, x, low }: LoraTrace<Cpu>,
+    dy: Matrix,
+    want_dx: bool,
+) -> (Option<Matrix>, [Matrix; 2]) {
+    let dense = [operand::<E>(dy, linear.gain.as_ref()), Dense::new(x), Dense::new(low), Dense::new(lora.a), Dense::new(lora.b)];
+    let [dy, x, low, a, b] = dense.each_ref().map(Dense::view);
+    let columns: Vec<_> = linear.parts().map(|(_, columns)| columns).collect();
+    // Tokens that no loss depends on, such as those of a row whose hinge is at zero, cost no products.
+    let live: Vec<bool> = (0..dy.rows).map(|row| is_live(dy.row::<E>(row))).collect();
+
+    let through_b = columns.iter().map(|columns| {
+        vec![(Left::new(dy.columns(columns.clone())), Right::Transposed(b.columns(columns.clone())))]
+    });
+    let dlow = product::<E, E>(&through_b.collect::<Vec<_>>(), Some(&live), scaled(lora.scale));
+    let (da, db) = rayon::join(
+        || {
+            let mut buffer = Vec::new();
+            product::<E, f32>(&[vec![(Left::transposed(dlow.view(), &mut buffer), Right::Plain(x))]], None, unchanged)
+        },
+        || {
+            let mut buffer = Vec::new();
+            let low = Left::transposed(low, &mut buffer);
+            let parts = columns.iter().enumerate().map(|(part, columns)| {
+                vec![(low.part(part * b.rows..(part + 1) * b.rows, 0..dy.rows), Right::Plain(dy.columns(columns.clone())))]
+            });
+            product::<E, f32>(&parts.collect::<Vec<_>>(), None, unchanged)
+        },
+    );
+    let dx = want_dx.then(|| {
+        let weights: Vec<Dense> = linear.weights.iter().map(Dense::of).collect();
+        let frozen = (weights.iter().zip(columns))
+            .map(|(weight, columns)| (Left::new(dy.columns(columns)), Right::Plain(weight.view())));
+        let terms = std::iter::once((Left::new(dlow.view()), Right::Plain(a))).chain(frozen).collect();
+        product::<E, E>(&[terms], Some(&live), unchanged).into_matrix()
+    });
+    (dx, [da.into_matrix(), db.into_matrix()])
+}
+
+fn is_live<E: Operand>(row: &[E]) -> bool {
+    row.chunks(32).any(|chunk| chunk.iter().fold(false, |live, value| live | (value.widen() != 0.0)))
+}

@@ -1,0 +1,110 @@
+//! The tuned kernels for CPUs, on Burn's `flex` back end.
+//!
+//! Every result is summed in a fixed order, so it depends neither on the number of threads nor on
+//! the other rows of its batch.
+
+mod adamw;
+mod attention;
+mod isa;
+mod linear;
+mod math;
+mod nll;
+mod pack;
+mod product;
+mod rowwise;
+mod tile;
+mod view;
+
+use burn::tensor::DType;
+use half::bf16;
+
+pub use isa::instructions;
+
+use super::{AdamW, Heads, Kernels, Linear, Lora, LoraTrace, Precision, Rotation, Span, Trained};
+
+pub type Cpu = burn::backend::Flex;
+type Matrix = super::Matrix<Cpu>;
+type Vector = super::Vector<Cpu>;
+
+/// Calls a kernel that is generic over its operand type.
+macro_rules! with_operand {
+    ($dtype:expr, $($kernel:ident)::+($($argument:expr),*)) => {
+        match $dtype {
+            DType::BF16 => $($kernel)::+::<bf16>($($argument),*),
+            _ => $($kernel)::+::<f32>($($argument),*),
+        }
+    };
+}
+
+impl Kernels for Cpu {
+    fn operand_type(precision: Precision) -> DType {
+        if precision == Precision::Bf16 && isa::ISA.bf16 { DType::BF16 } else { DType::F32 }
+    }
+
+    fn norm(x: Matrix, weight: &Vector, epsilon: f32, dtype: DType) -> Matrix {
+        with_operand!(dtype, rowwise::norm(x, weight, epsilon))
+    }
+
+    fn norm_backward(x: Matrix, weight: &Vector, epsilon: f32, dy: Matrix) -> Matrix {
+        with_operand!(dy.dtype(), rowwise::norm_backward(x, weight, epsilon, dy))
+    }
+
+    fn project(
+        x: Matrix,
+        linear: &Linear<Cpu>,
+        lora: Option<Lora<Cpu>>,
+        residual: Option<Matrix>,
+        dtype: DType,
+    ) -> (Matrix, Option<LoraTrace<Cpu>>) {
+        match (x.dtype(), dtype) {
+            (DType::BF16, DType::BF16) => linear::forward::<bf16, bf16>(x, linear, lora, residual),
+            (DType::BF16, _) => linear::forward::<bf16, f32>(x, linear, lora, residual),
+            _ => linear::forward::<f32, f32>(x, linear, lora, residual),
+        }
+    }
+
+    fn project_backward(
+        linear: &Linear<Cpu>,
+        trace: LoraTrace<Cpu>,
+        dy: Matrix,
+        want_dx: bool,
+    ) -> (Option<Matrix>, [Matrix; 2]) {
+        with_operand!(trace.x.dtype(), linear::backward(linear, trace, dy, want_dx))
+    }
+
+    fn rotate(qkv: Matrix, heads: Heads, rotation: &Rotation<Cpu>) -> Matrix {
+        with_operand!(qkv.dtype(), rowwise::rotate(qkv, heads, rotation))
+    }
+
+    fn store(cache: Matrix, first: usize, qkv: Matrix) -> Matrix {
+        with_operand!(qkv.dtype(), rowwise::store(cache, first, qkv))
+    }
+
+    fn attend(qkv: Matrix, memory: Matrix, heads: Heads, spans: &[Span]) -> Matrix {
+        with_operand!(qkv.dtype(), attention::forward(qkv, memory, heads, spans))
+    }
+
+    fn attend_backward(qkv: Matrix, heads: Heads, spans: &[Span], dy: Matrix) -> Matrix {
+        with_operand!(qkv.dtype(), attention::backward(qkv, heads, spans, dy))
+    }
+
+    fn gate(gate_up: Matrix) -> Matrix {
+        with_operand!(gate_up.dtype(), rowwise::gate(gate_up))
+    }
+
+    fn gate_backward(gate_up: Matrix, dy: Matrix) -> Matrix {
+        with_operand!(gate_up.dtype(), rowwise::gate_backward(gate_up, dy))
+    }
+
+    fn nll(x: Matrix, head: &Matrix, targets: &[u32], want_slope: bool) -> (Matrix, Option<Matrix>) {
+        with_operand!(x.dtype(), nll::nll(x, head, targets, want_slope))
+    }
+
+    fn global_norm(matrices: &[Matrix]) -> f32 {
+        adamw::global_norm(matrices)
+    }
+
+    fn adamw(trained: Vec<Trained<Cpu>>, gradients: Vec<Matrix>, step: AdamW) -> Vec<Trained<Cpu>> {
+        adamw::step(trained, gradients, step)
+    }
+}

@@ -1,0 +1,216 @@
+//! Laying out the operands of a product the way [`tile`](super::tile) reads them.
+//!
+//! Weights are packed piece by piece as they are used, straight from the mapped checkpoint. That
+//! costs a few percent of a training product, and saves holding two more copies of the model.
+
+use std::marker::PhantomData;
+use std::ops::Range;
+
+use bytemuck::{Pod, Zeroable};
+
+use super::isa::vectorised;
+use super::math::Operand;
+use super::view::View;
+
+/// The columns of a panel: four AVX-512 vectors.
+pub const PANEL: usize = 64;
+
+/// One step of a product: for each column of a panel, one f32 or two consecutive bf16.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C, align(64))]
+pub struct Line(pub [u32; PANEL]);
+
+impl Line {
+    /// Aligned room for `length` values in a buffer that only grows. It holds what it last held.
+    pub fn room<T: Pod>(buffer: &mut Vec<Line>, length: usize) -> &mut [T] {
+        let lines = (length * size_of::<T>()).div_ceil(size_of::<Line>());
+        buffer.resize(buffer.len().max(lines), Line::zeroed());
+        &mut bytemuck::cast_slice_mut(buffer)[..length]
+    }
+}
+
+/// The right operand of a product, as it lies in memory.
+#[derive(Clone, Copy)]
+pub enum Right<'a> {
+    /// `[depth, columns]`
+    Plain(View<'a>),
+    /// `[columns, depth]`, as a weight is in the forward pass.
+    Transposed(View<'a>),
+}
+
+impl Right<'_> {
+    pub fn depth(&self) -> usize {
+        match self {
+            Self::Plain(view) => view.rows,
+            Self::Transposed(view) => view.columns,
+        }
+    }
+
+    pub fn columns(&self) -> usize {
+        match self {
+            Self::Plain(view) => view.columns,
+            Self::Transposed(view) => view.rows,
+        }
+    }
+
+    pub fn part(self, depth: Range<usize>, columns: Range<usize>) -> Self {
+        match self {
+            Self::Plain(view) => Self::Plain(view.rows(depth).columns(columns)),
+            Self::Transposed(view) => Self::Transposed(view.rows(columns).columns(depth)),
+        }
+    }
+}
+
+/// A right operand as panels of [`PANEL`] columns. Lanes past its last column hold no meaning.
+#[derive(Default)]
+pub struct Panels {
+    lines: Vec<Line>,
+    steps: usize,
+    converted: Vec<Line>,
+}
+
+impl Panels {
+    pub fn pack<E: Operand>(&mut self, right: Right) {
+        self.steps = right.depth().div_ceil(E::PER_WORD);
+        Line::room::<u32>(&mut self.lines, self.steps * right.columns().next_multiple_of(PANEL));
+        match right {
+            Right::Plain(view) => {
+                let (view, lines, steps) = (converted::<E>(view, &mut self.converted), &mut self.lines, self.steps);
+                vectorised! {
+                    for step in 0..steps {
+                        for (panel, first) in (0..view.columns).step_by(PANEL).enumerate() {
+                            interleave::<E>(view, step, first, &mut lines[panel * steps + step].0);
+                        }
+                    }
+                }
+            }
+            Right::Transposed(view) => {
+                for first in (0..view.rows).step_by(GROUP) {
+                    let group = converted::<E>(view.rows(first..view.rows.min(first + GROUP)), &mut self.converted);
+                    let panel = &mut self.lines[first / PANEL * self.steps..][..self.steps];
+                    transpose(group, panel, first % PANEL);
+                }
+            }
+        }
+    }
+
+    pub fn panel(&self, index: usize) -> &[Line] {
+        &self.lines[index * self.steps..][..self.steps]
+    }
+}
+
+/// `view` itself if it holds `E`, otherwise a converted copy in `buffer`.
+fn converted<'a, E: Operand>(view: View<'a>, buffer: &'a mut Vec<Line>) -> View<'a> {
+    if view.dtype == E::dtype() {
+        return view;
+    }
+    let copy = Line::room::<E>(buffer, view.rows * view.columns);
+    vectorised! {
+        for (row, target) in copy.chunks_exact_mut(view.columns).enumerate() {
+            view.read_row(row, target);
+        }
+    }
+    View::new(copy, view.columns)
+}
+
+/// Fills `words` with one step of `view`, from column `first` on. A missing last row is zero.
+#[inline(always)]
+fn interleave<E: Operand>(view: View, step: usize, first: usize, words: &mut [u32]) {
+    let row = |offset| &view.row::<E>(step * E::PER_WORD + offset)[first..];
+    if E::PER_WORD == 1 {
+        words.iter_mut().zip(row(0)).for_each(|(word, value)| *word = value.widen().to_bits());
+    } else if 2 * step + 1 == view.rows {
+        words.iter_mut().zip(row(0)).for_each(|(word, low)| *word = low.widen().to_bits() >> 16);
+    } else {
+        for (word, (low, high)) in words.iter_mut().zip(row(0).iter().zip(row(1))) {
+            *word = low.widen().to_bits() >> 16 | high.widen().to_bits();
+        }
+    }
+}
+
+/// Rows are transposed this many at a time.
+const GROUP: usize = 16;
+
+/// Writes the words of each row of `group` down a column of `panel`, from column `first` on.
+fn transpose(group: View, panel: &mut [Line], first: usize) {
+    let rows: [&[u8]; GROUP] = std::array::from_fn(|row| group.row_bytes(row.min(group.rows - 1)));
+    #[cfg(target_arch = "x86_64")]
+    if let pulp::Arch::V4(_) = super::isa::ISA.arch {
+        // SAFETY: this CPU has AVX-512.
+        return unsafe { transpose_avx512(rows, panel, first) };
+    }
+    // Only f32 comes here, so rows are whole words.
+    let rows = rows.map(|row| &bytemuck::cast_slice::<u8, u32>(row)[..panel.len()]);
+    for (step, line) in panel.iter_mut().enumerate() {
+        line.0[first..first + GROUP].copy_from_slice(&rows.map(|row| row[step]));
+    }
+}
+
+#[cfg(target_arch = "x86_64")]
+#[target_feature(enable = "avx512f,avx512bw")]
+fn transpose_avx512(rows: [&[u8]; GROUP], panel: &mut [Line], first: usize) {
+    use std::arch::x86_64::*;
+    let low = _mm512_setr_epi32(0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23);
+    let high = _mm512_add_epi32(low, _mm512_set1_epi32(8));
+    for (block, lines) in panel.chunks_mut(GROUP).enumerate() {
+        let offset = block * 64;
+        let present = u64::MAX >> (64 - (rows[0].len() - offset).min(64));
+        let mut square = [_mm512_setzero_si512(); GROUP];
+        for (vector, row) in square.iter_mut().zip(rows) {
+            // SAFETY: the rows are equally long, and the mask stops at their end.
+            *vector = unsafe { _mm512_maskz_loadu_epi8(present, row.as_ptr().add(offset).cast()) };
+        }
+        // Four perfect shuffles of a 16 × 16 square transpose it.
+        for _ in 0..4 {
+            let before = square;
+            for pair in 0..GROUP / 2 {
+                square[2 * pair] = _mm512_permutex2var_epi32(before[pair], low, before[pair + 8]);
+                square[2 * pair + 1] = _mm512_permutex2var_epi32(before[pair], high, before[pair + 8]);
+            }
+        }
+        for (line, vector) in lines.iter_mut().zip(square) {
+            line.0[first..first + GROUP].copy_from_slice(&bytemuck::cast::<_, [u32; GROUP]>(vector));
+        }
+    }
+}
+
+/// The left operand of a product, `[rows, depth]`. It is read in place, a word at a time.
+#[derive(Clone, Copy)]
+pub struct Left<'a, E> {
+    pub bytes: &'a [u8],
+    pub row_stride: usize,
+    pub step_stride: usize,
+    pub rows: usize,
+    pub depth: usize,
+    operand: PhantomData<E>,
+}
+
+impl<'a, E: Operand> Left<'a, E> {
+    pub fn new(view: View<'a>) -> Self {
+        assert_eq!(view.dtype, E::dtype());
+        let (bytes, row_stride) = view.strided();
+        Self { bytes, row_stride, step_stride: 4, rows: view.rows, depth: view.columns, operand: PhantomData }
+    }
+
+    /// The transpose of `view`, by way of a copy in `buffer`.
+    pub fn transposed(view: View, buffer: &'a mut Vec<Line>) -> Self {
+        // An odd number of cache lines to a step, or the steps would crowd into a few cache sets.
+        let stride = (view.columns.div_ceil(16) | 1) * 16;
+        let words = Line::room::<u32>(buffer, view.rows.div_ceil(E::PER_WORD) * stride);
+        vectorised! {
+            for (step, words) in words.chunks_exact_mut(stride).enumerate() {
+                interleave::<E>(view, step, 0, words);
+            }
+        }
+        let (bytes, rows, depth) = (bytemuck::cast_slice(words), view.columns, view.rows);
+        Self { bytes, row_stride: 4, step_stride: 4 * stride, rows, depth, operand: PhantomData }
+    }
+
+    /// `depth` must start at a whole word.
+    #[inline(always)]
+    pub fn part(self, rows: Range<usize>, depth: Range<usize>) -> Self {
+        assert!(rows.end <= self.rows && depth.end <= self.depth && depth.start.is_multiple_of(E::PER_WORD));
+        let start = rows.start * self.row_stride + depth.start / E::PER_WORD * self.step_stride;
+        Self { bytes: &self.bytes[start..], rows: rows.len(), depth: depth.len(), ..self }
+    }
+}
