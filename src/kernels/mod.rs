@@ -149,6 +149,14 @@ pub trait Kernels: Backend {
         DType::F32
     }
 
+    /// How many tokens make a pass through a model of this width efficient. More only take memory.
+    fn pass_tokens(_hidden: usize) -> usize {
+        1024
+    }
+
+    /// The device's memory.
+    fn memory(device: &Self::Device) -> bytesize::ByteSize;
+
     /// RMS norm of the f32 residual stream.
     fn norm(x: Matrix<Self>, weight: &Vector<Self>, epsilon: f32, dtype: DType) -> Matrix<Self> {
         portable::norm(x, weight, epsilon).cast(dtype)
@@ -219,6 +227,16 @@ pub trait Kernels: Backend {
         want_slope: bool,
     ) -> (Matrix<Self>, Option<Matrix<Self>>) {
         portable::nll(x, head, targets, want_slope)
+    }
+
+    /// The column of each row's largest logit; the first, of equal ones.
+    fn likeliest(logits: Matrix<Self>) -> Vec<u32> {
+        portable::likeliest(logits)
+    }
+
+    /// Each row's softmax at a temperature, scaled so that its largest value is 1.
+    fn softmax_weights(logits: Matrix<Self>, temperature: f32) -> Matrix<Self> {
+        portable::softmax_weights(logits, temperature)
     }
 
     /// The L2 norm of all these f32 matrices together.

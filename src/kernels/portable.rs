@@ -127,7 +127,8 @@ impl<B: Backend> Attention<B> {
         }
         let shape = [1, 1, mask.len() / slots, slots];
         let mask = Tensor::<B, 4>::from_data(TensorData::new(mask, shape), &device);
-        let query_rows = indices(spans.iter().flat_map(|span| span.rows.clone()).map(|row| row as u32), &device);
+        let query_rows =
+            indices(spans.iter().flat_map(|span| span.rows.clone()).map(|row| row as u32), &device);
         let queries = split_heads(qkv.select(0, query_rows.clone()).narrow(1, 0, heads.query_width()), heads);
         let (keys, values) = halves(memory.slice(s![.., width - 2 * heads.key_width()..]));
         let (keys, values) = (split_heads(keys, heads), split_heads(values, heads));
@@ -143,12 +144,18 @@ pub fn attend<B: Backend>(qkv: Matrix<B>, memory: Matrix<B>, heads: Heads, spans
 
 pub fn attend_backward<B: Backend>(qkv: Matrix<B>, heads: Heads, spans: &[Span], dy: Matrix<B>) -> Matrix<B> {
     let dq = Tensor::zeros([qkv.dims()[0], heads.query_width()], &qkv.device());
-    let Attention { query_rows, queries, keys, values, weights } = Attention::new(qkv.clone(), qkv, heads, spans);
+    let Attention { query_rows, queries, keys, values, weights } =
+        Attention::new(qkv.clone(), qkv, heads, spans);
     let dy = split_heads(dy, heads);
     let dweights = dy.clone().matmul(values.transpose());
     let centred = dweights.clone() - (dweights * weights.clone()).sum_dim(3);
     let dscores = weights.clone() * centred / (heads.size as f32).sqrt();
-    let dq = dq.select_assign(0, query_rows, join_heads(dscores.clone().matmul(keys)), burn::tensor::IndexingUpdateOp::Add);
+    let dq = dq.select_assign(
+        0,
+        query_rows,
+        join_heads(dscores.clone().matmul(keys)),
+        burn::tensor::IndexingUpdateOp::Add,
+    );
     let dk = join_heads(dscores.transpose().matmul(queries).sum_dim(1));
     let dv = join_heads(weights.transpose().matmul(dy).sum_dim(1));
     Tensor::cat(vec![dq, dk, dv], 1)
@@ -174,8 +181,17 @@ pub fn nll<B: Backend>(
 ) -> (Matrix<B>, Option<Matrix<B>>) {
     let (head, targets) = (wide(head), indices(targets.iter().copied(), &x.device()));
     let log_p = log_softmax(x.matmul(head.clone().transpose()), 1);
-    let slope = want_slope.then(|| log_p.clone().exp().matmul(head.clone()) - head.select(0, targets.clone()));
+    let slope =
+        want_slope.then(|| log_p.clone().exp().matmul(head.clone()) - head.select(0, targets.clone()));
     (-log_p.gather(1, targets.unsqueeze_dim(1)), slope)
+}
+
+pub fn likeliest<B: Backend>(logits: Matrix<B>) -> Vec<u32> {
+    logits.argmax(1).into_data().iter().collect()
+}
+
+pub fn softmax_weights<B: Backend>(logits: Matrix<B>, temperature: f32) -> Matrix<B> {
+    ((logits.clone() - logits.max_dim(1)) / temperature).exp()
 }
 
 pub fn global_norm<B: Backend>(matrices: &[Matrix<B>]) -> f32 {
@@ -183,7 +199,11 @@ pub fn global_norm<B: Backend>(matrices: &[Matrix<B>]) -> f32 {
     Tensor::cat(sums, 0).sum().sqrt().into_scalar().elem()
 }
 
-pub fn adamw<B: Backend>(trained: Vec<Trained<B>>, gradients: Vec<Matrix<B>>, step: AdamW) -> Vec<Trained<B>> {
+pub fn adamw<B: Backend>(
+    trained: Vec<Trained<B>>,
+    gradients: Vec<Matrix<B>>,
+    step: AdamW,
+) -> Vec<Trained<B>> {
     let (mean_correction, variance_correction) = step.corrections();
     let update = |(old, gradient): (Trained<B>, Matrix<B>)| {
         let gradient = gradient * step.gradient_scale;

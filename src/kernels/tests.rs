@@ -49,7 +49,11 @@ fn assert_close(actual: M, expected: &M, operand: DType) {
 }
 
 /// The output of `forward`, and by stock autodiff the gradients of its inputs, given `dy`.
-fn differentiate<const N: usize>(inputs: [&M; N], dy: &M, forward: impl Fn([Var<Cpu>; N]) -> Var<Cpu>) -> (M, [M; N]) {
+fn differentiate<const N: usize>(
+    inputs: [&M; N],
+    dy: &M,
+    forward: impl Fn([Var<Cpu>; N]) -> Var<Cpu>,
+) -> (M, [M; N]) {
     let inputs = inputs.map(|input| constant(input.clone()).require_grad());
     let y = forward(inputs.clone());
     let gradients = (y.clone() * constant(dy.clone())).sum().backward();
@@ -63,7 +67,8 @@ fn forest([trunk, left, right, lone]: [usize; 4], partial: bool) -> (Vec<Span>, 
         rows: if partial { rows.start + rows.len() / 2..rows.end } else { rows },
     };
     let ends = [trunk, trunk + left, trunk + left + right, trunk + left + right + lone];
-    let spans = [(0, 0..trunk), (trunk, trunk..ends[1]), (trunk / 2, ends[1]..ends[2]), (0, ends[2]..ends[3])];
+    let spans =
+        [(0, 0..trunk), (trunk, trunk..ends[1]), (trunk / 2, ends[1]..ends[2]), (0, ends[2]..ends[3])];
     (spans.into_iter().map(|(shared, rows)| span(shared, rows)).collect(), ends[3])
 }
 
@@ -169,6 +174,8 @@ proptest! {
         let mut random = Random::new(seed);
         let (x, head) = (random.matrix(tokens, width), random.matrix(vocabulary as usize, width));
         let targets: Vec<u32> = (0..tokens).map(|_| random.0.random_range(0..vocabulary)).collect();
+        prop_assert_eq!(Cpu::likeliest(head.clone()), portable::likeliest(head.clone()));
+        assert_close(Cpu::softmax_weights(x.clone(), 0.7), &portable::softmax_weights(x.clone(), 0.7), DType::F32);
         let ones = M::ones([tokens, 1], &x.device());
         let (nll, [slope]) = differentiate([&x], &ones, |[x]| portable::nll(x, &constant(head.clone()), &targets, false).0);
         assert_close(portable::nll(x.clone(), &head, &targets, true).1.unwrap(), &slope, DType::F32);

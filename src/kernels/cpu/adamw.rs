@@ -22,8 +22,14 @@ pub fn step(trained: Vec<Trained<Cpu>>, gradients: Vec<Matrix>, step: AdamW) -> 
     let (mean_correction, variance_correction) = step.corrections();
     let (kept, rate) = (1.0 - step.learning_rate * step.weight_decay, step.learning_rate * mean_correction);
     let update = |(old, gradient): (Trained<Cpu>, Matrix)| {
-        let [mut value, mut mean, mut variance, gradient] = [old.value, old.mean, old.variance, gradient].map(Dense::new);
-        let each = izip!(value.values_mut::<f32>(), mean.values_mut::<f32>(), variance.values_mut::<f32>(), gradient.values::<f32>());
+        let [mut value, mut mean, mut variance, gradient] =
+            [old.value, old.mean, old.variance, gradient].map(Dense::new);
+        let each = izip!(
+            value.values_mut::<f32>(),
+            mean.values_mut::<f32>(),
+            variance.values_mut::<f32>(),
+            gradient.values::<f32>()
+        );
         vectorised! {
             for (value, mean, variance, gradient) in each {
                 let gradient = gradient * step.gradient_scale;

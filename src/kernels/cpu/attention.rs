@@ -46,7 +46,13 @@ fn tasks(heads: Heads, spans: &[Span]) -> Vec<Task<'_>> {
     for span in spans {
         for rows in pieces(span.rows.clone(), TASK_TOKENS) {
             let keys = &span.keys[..span.visible(rows.end - 1 - span.rows.start)];
-            tasks.extend((0..heads.key_value).map(|head| Task { heads, head, rows: rows.clone(), output_row, keys }));
+            tasks.extend((0..heads.key_value).map(|head| Task {
+                heads,
+                head,
+                rows: rows.clone(),
+                output_row,
+                keys,
+            }));
             output_row += rows.len();
         }
     }
@@ -88,7 +94,13 @@ impl<'a> Task<'a> {
     }
 
     /// A block's queries, or their gradients, from `x`, where the task's tokens start at row `first`.
-    fn stack<'b, E: Operand>(&self, block: &Block, x: View, first: usize, buffer: &'b mut Vec<Line>) -> View<'b> {
+    fn stack<'b, E: Operand>(
+        &self,
+        block: &Block,
+        x: View,
+        first: usize,
+        buffer: &'b mut Vec<Line>,
+    ) -> View<'b> {
         let x = x.columns(self.query_columns());
         let stacked = Line::room::<E>(buffer, block.tokens.len() * x.columns);
         for (token, target) in block.tokens.clone().zip(stacked.chunks_exact_mut(x.columns)) {
@@ -113,7 +125,12 @@ impl<'a> Task<'a> {
 }
 
 /// `left` times the first `columns` of `right`, in rows padded to whole panels.
-fn times<'a, E: Operand>(left: View, right: &Panels, columns: usize, buffer: &'a mut Vec<Line>) -> &'a mut [f32] {
+fn times<'a, E: Operand>(
+    left: View,
+    right: &Panels,
+    columns: usize,
+    buffer: &'a mut Vec<Line>,
+) -> &'a mut [f32] {
     let stride = columns.next_multiple_of(PANEL);
     let values = Line::room(buffer, left.rows * stride);
     multiply(Left::<E>::new(left), right, columns, Sums { values, stride, add: false });
@@ -166,7 +183,8 @@ pub fn backward<E: Operand>(qkv: Matrix, heads: Heads, spans: &[Span], dy: Matri
     let (qkv, dy) = (Dense::new(qkv), Dense::new(dy));
     let (qkv, dy) = (qkv.view(), dy.view());
     let (tasks, dq) = (tasks(heads, spans), Output::<E>::new(dy.rows, heads.query_width()));
-    let shares: Vec<_> = tasks.par_iter().with_max_len(1).map(|task| task_backward(task, qkv, dy, &dq)).collect();
+    let shares: Vec<_> =
+        tasks.par_iter().with_max_len(1).map(|task| task_backward(task, qkv, dy, &dq)).collect();
     // SAFETY: the tasks cover `dq`.
     let dq = unsafe { dq.finish() };
 

@@ -23,33 +23,47 @@ pub fn forward<E: Operand, O: Operand>(
     let input = Left::<E>::new(input.view());
     let update = lora.as_ref().map(|lora| {
         let a = Dense::of(&lora.a);
-        (product::<E, E>(&[vec![(input, Right::Transposed(a.view()))]], None, scaled(lora.scale)), Dense::of(&lora.b))
+        (
+            product::<E, E>(&[vec![(input, Right::Transposed(a.view()))]], None, scaled(lora.scale)),
+            Dense::of(&lora.b),
+        )
     });
     let weights: Vec<Dense> = linear.weights.iter().map(Dense::of).collect();
     let parts: Vec<Terms<E>> = (linear.parts().zip(&weights).enumerate())
         .map(|(part, ((_, columns), weight))| {
             let update = update.as_ref().map(|(low, b)| {
                 let rank = b.view().rows;
-                (Left::new(low.view().columns(part * rank..(part + 1) * rank)), Right::Plain(b.view().columns(columns)))
+                (
+                    Left::new(low.view().columns(part * rank..(part + 1) * rank)),
+                    Right::Plain(b.view().columns(columns)),
+                )
             });
             update.into_iter().chain([(input, Right::Transposed(weight.view()))]).collect()
         })
         .collect();
 
-    let dense = [linear.gain.as_ref().map(Dense::of), linear.bias.as_ref().map(Dense::of), residual.map(Dense::new)];
+    let dense =
+        [linear.gain.as_ref().map(Dense::of), linear.bias.as_ref().map(Dense::of), residual.map(Dense::new)];
     let [gain, bias, residual] = dense.each_ref().map(|dense| dense.as_ref().map(Dense::values::<f32>));
     let width = linear.outputs();
-    let y = product::<E, O>(&parts, None, #[inline(always)] |row, column, sums| {
-        if let Some(gain) = gain {
-            sums.iter_mut().zip(&gain[column..]).for_each(|(sum, gain)| *sum *= gain);
-        }
-        if let Some(bias) = bias {
-            sums.iter_mut().zip(&bias[column..]).for_each(|(sum, bias)| *sum += bias);
-        }
-        if let Some(residual) = residual {
-            sums.iter_mut().zip(&residual[row * width + column..]).for_each(|(sum, residual)| *sum += residual);
-        }
-    });
+    let y = product::<E, O>(
+        &parts,
+        None,
+        #[inline(always)]
+        |row, column, sums| {
+            if let Some(gain) = gain {
+                sums.iter_mut().zip(&gain[column..]).for_each(|(sum, gain)| *sum *= gain);
+            }
+            if let Some(bias) = bias {
+                sums.iter_mut().zip(&bias[column..]).for_each(|(sum, bias)| *sum += bias);
+            }
+            if let Some(residual) = residual {
+                sums.iter_mut()
+                    .zip(&residual[row * width + column..])
+                    .for_each(|(sum, residual)| *sum += residual);
+            }
+        },
+    );
     let trace = lora.zip(update).map(|(lora, (low, _))| LoraTrace { lora, x, low: low.into_matrix() });
     (y.into_matrix(), trace)
 }
@@ -61,11 +75,13 @@ fn operand<E: Operand>(dy: Matrix, gain: Option<&Vector>) -> Dense {
     if view.dtype == E::dtype() && gain.is_none() {
         return dy;
     }
-    by_rows::<E>(view.rows, view.columns, |row, target| vectorised! {
-        view.read_row(row, target);
-        if let Some(gain) = &gain {
-            for (value, gain) in target.iter_mut().zip(gain.values::<f32>()) {
-                *value = E::narrow(value.widen() * gain);
+    by_rows::<E>(view.rows, view.columns, |row, target| {
+        vectorised! {
+            view.read_row(row, target);
+            if let Some(gain) = &gain {
+                for (value, gain) in target.iter_mut().zip(gain.values::<f32>()) {
+                    *value = E::narrow(value.widen() * gain);
+                }
             }
         }
     })
@@ -77,7 +93,13 @@ pub fn backward<E: Operand>(
     dy: Matrix,
     want_dx: bool,
 ) -> (Option<Matrix>, [Matrix; 2]) {
-    let dense = [operand::<E>(dy, linear.gain.as_ref()), Dense::new(x), Dense::new(low), Dense::new(lora.a), Dense::new(lora.b)];
+    let dense = [
+        operand::<E>(dy, linear.gain.as_ref()),
+        Dense::new(x),
+        Dense::new(low),
+        Dense::new(lora.a),
+        Dense::new(lora.b),
+    ];
     let [dy, x, low, a, b] = dense.each_ref().map(Dense::view);
     let columns: Vec<_> = linear.parts().map(|(_, columns)| columns).collect();
     // Tokens that no loss depends on, such as those of a row whose hinge is at zero, cost no products.
@@ -90,13 +112,20 @@ pub fn backward<E: Operand>(
     let (da, db) = rayon::join(
         || {
             let mut buffer = Vec::new();
-            product::<E, f32>(&[vec![(Left::transposed(dlow.view(), &mut buffer), Right::Plain(x))]], None, unchanged)
+            product::<E, f32>(
+                &[vec![(Left::transposed(dlow.view(), &mut buffer), Right::Plain(x))]],
+                None,
+                unchanged,
+            )
         },
         || {
             let mut buffer = Vec::new();
             let low = Left::transposed(low, &mut buffer);
             let parts = columns.iter().enumerate().map(|(part, columns)| {
-                vec![(low.part(part * b.rows..(part + 1) * b.rows, 0..dy.rows), Right::Plain(dy.columns(columns.clone())))]
+                vec![(
+                    low.part(part * b.rows..(part + 1) * b.rows, 0..dy.rows),
+                    Right::Plain(dy.columns(columns.clone())),
+                )]
             });
             product::<E, f32>(&parts.collect::<Vec<_>>(), None, unchanged)
         },

@@ -99,11 +99,16 @@ pub fn dot(x: &[f32], y: &[f32]) -> f32 {
     reduce((x, y), 0.0, |total, x, y| x.mul_add(y, total), |a, b| a + b)
 }
 
+#[inline(always)]
+pub fn largest(x: &[f32]) -> f32 {
+    let larger = |a: f32, b: f32| if a > b { a } else { b };
+    reduce((x, x), f32::NEG_INFINITY, |top, x, _| larger(top, x), larger)
+}
+
 /// Turns scores into `exp(scale · (score − largest))`; gives their sum and the largest score.
 #[inline(always)]
 pub fn exponentiate(scores: &mut [f32], scale: f32) -> (f32, f32) {
-    let larger = |a: f32, b: f32| if a > b { a } else { b };
-    let largest = reduce((scores, scores), f32::NEG_INFINITY, |top, x, _| larger(top, x), larger);
+    let largest = largest(scores);
     for score in scores.iter_mut() {
         *score = exp((*score - largest) * scale);
     }

@@ -7,8 +7,8 @@ mod adamw;
 mod attention;
 mod isa;
 mod linear;
+mod logits;
 mod math;
-mod nll;
 mod pack;
 mod product;
 mod rowwise;
@@ -16,6 +16,7 @@ mod tile;
 mod view;
 
 use burn::tensor::DType;
+use bytesize::ByteSize;
 use half::bf16;
 
 pub use isa::instructions;
@@ -39,6 +40,12 @@ macro_rules! with_operand {
 impl Kernels for Cpu {
     fn operand_type(precision: Precision) -> DType {
         if precision == Precision::Bf16 && isa::ISA.bf16 { DType::BF16 } else { DType::F32 }
+    }
+
+    fn memory(_: &Self::Device) -> ByteSize {
+        let Ok(mut system) = sysinfo::System::new() else { return ByteSize(u64::MAX) };
+        system.refresh_memory();
+        ByteSize(system.cgroup_limits().map_or(system.total_memory(), |limits| limits.total_memory))
     }
 
     fn norm(x: Matrix, weight: &Vector, epsilon: f32, dtype: DType) -> Matrix {
@@ -97,7 +104,15 @@ impl Kernels for Cpu {
     }
 
     fn nll(x: Matrix, head: &Matrix, targets: &[u32], want_slope: bool) -> (Matrix, Option<Matrix>) {
-        with_operand!(x.dtype(), nll::nll(x, head, targets, want_slope))
+        with_operand!(x.dtype(), logits::nll(x, head, targets, want_slope))
+    }
+
+    fn likeliest(logits: Matrix) -> Vec<u32> {
+        logits::likeliest(logits)
+    }
+
+    fn softmax_weights(logits: Matrix, temperature: f32) -> Matrix {
+        logits::softmax_weights(logits, temperature)
     }
 
     fn global_norm(matrices: &[Matrix]) -> f32 {

@@ -75,7 +75,8 @@ impl Panels {
         Line::room::<u32>(&mut self.lines, self.steps * right.columns().next_multiple_of(PANEL));
         match right {
             Right::Plain(view) => {
-                let (view, lines, steps) = (converted::<E>(view, &mut self.converted), &mut self.lines, self.steps);
+                let (view, lines, steps) =
+                    (converted::<E>(view, &mut self.converted), &mut self.lines, self.steps);
                 vectorised! {
                     for step in 0..steps {
                         for (panel, first) in (0..view.columns).step_by(PANEL).enumerate() {
@@ -86,7 +87,8 @@ impl Panels {
             }
             Right::Transposed(view) => {
                 for first in (0..view.rows).step_by(GROUP) {
-                    let group = converted::<E>(view.rows(first..view.rows.min(first + GROUP)), &mut self.converted);
+                    let group =
+                        converted::<E>(view.rows(first..view.rows.min(first + GROUP)), &mut self.converted);
                     let panel = &mut self.lines[first / PANEL * self.steps..][..self.steps];
                     transpose(group, panel, first % PANEL);
                 }

@@ -11,7 +11,9 @@ use super::pack::{Left, Line, PANEL, Panels, Right};
 use super::tile::{Sums, TILE_ROWS, multiply};
 use super::view::{Dense, Output};
 
-fn knob(name: &str, default: usize) -> usize { std::env::var(name).map_or(default, |v| v.parse().unwrap()) }
+fn knob(name: &str, default: usize) -> usize {
+    std::env::var(name).map_or(default, |v| v.parse().unwrap())
+}
 /// A block's packed operand and its sums share a core's L2 cache.
 static BLOCK_ROWS: std::sync::LazyLock<usize> = std::sync::LazyLock::new(|| knob("MC", 516));
 static BLOCK_PANELS: std::sync::LazyLock<usize> = std::sync::LazyLock::new(|| knob("NC", 3));
@@ -43,11 +45,13 @@ pub fn product<E: Operand, O: Operand>(
     let output = Output::<O>::new(rows, columns);
     blocks(parts, rows, columns).into_par_iter().with_max_len(1).for_each(|block| {
         let (column, width) = (block.offset + block.columns.start, block.columns.len());
-        block.compute(live, |rows, sums, stride| vectorised! {
-            for (row, sums) in rows.zip(sums.chunks_mut(stride)) {
-                finish(row, column, &mut sums[..width]);
-                // SAFETY: blocks do not overlap.
-                super::math::convert(&sums[..width], unsafe { output.piece(row, column, width) });
+        block.compute(live, |rows, sums, stride| {
+            vectorised! {
+                for (row, sums) in rows.zip(sums.chunks_mut(stride)) {
+                    finish(row, column, &mut sums[..width]);
+                    // SAFETY: blocks do not overlap.
+                    super::math::convert(&sums[..width], unsafe { output.piece(row, column, width) });
+                }
             }
         });
     });
@@ -72,13 +76,19 @@ fn blocks<'a, E: Operand>(parts: &'a [Terms<'a, E>], rows: usize, columns: usize
     let ranges = if panels < threads { ranges.max(threads / panels) } else { ranges };
     let height = rows.div_ceil(ranges).next_multiple_of(TILE_ROWS);
     let even = ranges.is_multiple_of(threads);
-    let width = if even { *BLOCK_PANELS } else { (panels * ranges / (4 * threads)).clamp(1, *BLOCK_PANELS) } * PANEL;
+    let width =
+        if even { *BLOCK_PANELS } else { (panels * ranges / (4 * threads)).clamp(1, *BLOCK_PANELS) } * PANEL;
     let mut blocks = Vec::new();
     for rows in pieces(0..rows, height) {
         let mut offset = 0;
         for terms in parts {
             let part = terms[0].1.columns();
-            blocks.extend(pieces(0..part, width).map(|columns| Block { terms, rows: rows.clone(), columns, offset }));
+            blocks.extend(pieces(0..part, width).map(|columns| Block {
+                terms,
+                rows: rows.clone(),
+                columns,
+                offset,
+            }));
             offset += part;
         }
     }
@@ -94,7 +104,8 @@ impl<E: Operand> Block<'_, E> {
     fn compute(&self, live: Option<&[bool]>, done: impl Fn(Range<usize>, &mut [f32], usize)) {
         let passes: Vec<_> = (self.terms.iter())
             .flat_map(|&(left, right)| {
-                let size = left.depth.div_ceil(left.depth.div_ceil(*BLOCK_STEPS * E::PER_WORD)).next_multiple_of(32);
+                let size =
+                    left.depth.div_ceil(left.depth.div_ceil(*BLOCK_STEPS * E::PER_WORD)).next_multiple_of(32);
                 pieces(0..left.depth, size).map(move |depth| (left, right, depth))
             })
             .collect();
@@ -103,7 +114,9 @@ impl<E: Operand> Block<'_, E> {
             let sums = Line::room::<f32>(sums, self.rows.len().next_multiple_of(TILE_ROWS) * stride);
             for (pass, (left, right, depth)) in passes.iter().enumerate() {
                 panels.pack::<E>(right.part(depth.clone(), self.columns.clone()));
-                for (rows, values) in pieces(self.rows.clone(), TILE_ROWS).zip(sums.chunks_mut(TILE_ROWS * stride)) {
+                for (rows, values) in
+                    pieces(self.rows.clone(), TILE_ROWS).zip(sums.chunks_mut(TILE_ROWS * stride))
+                {
                     if live.is_none_or(|live| live[rows.clone()].contains(&true)) {
                         let sums = Sums { values, stride, add: pass > 0 };
                         multiply(left.part(rows.clone(), depth.clone()), panels, stride, sums);

@@ -16,11 +16,13 @@ fn inverse_rms(x: &[f32], epsilon: f32) -> f32 {
 pub fn norm<E: Operand>(x: Matrix, weight: &Vector, epsilon: f32) -> Matrix {
     let (x, weight) = (Dense::new(x), Dense::of(weight));
     let (x, weight) = (x.view(), weight.values::<f32>());
-    by_rows::<E>(x.rows, x.columns, |row, y| vectorised! {
-        let x = x.row::<f32>(row);
-        let scale = inverse_rms(x, epsilon);
-        for (y, x, weight) in izip!(y, x, weight) {
-            *y = E::narrow(x * scale * weight);
+    by_rows::<E>(x.rows, x.columns, |row, y| {
+        vectorised! {
+            let x = x.row::<f32>(row);
+            let scale = inverse_rms(x, epsilon);
+            for (y, x, weight) in izip!(y, x, weight) {
+                *y = E::narrow(x * scale * weight);
+            }
         }
     })
     .into_matrix()
@@ -29,15 +31,17 @@ pub fn norm<E: Operand>(x: Matrix, weight: &Vector, epsilon: f32) -> Matrix {
 pub fn norm_backward<E: Operand>(x: Matrix, weight: &Vector, epsilon: f32, dy: Matrix) -> Matrix {
     let (x, weight, dy) = (Dense::new(x), Dense::of(weight), Dense::new(dy));
     let (x, weight, dy) = (x.view(), weight.values::<f32>(), dy.view());
-    by_rows::<f32>(x.rows, x.columns, |row, dx| vectorised! {
-        let x = x.row::<f32>(row);
-        let scale = inverse_rms(x, epsilon);
-        for (dx, dy, weight) in izip!(&mut *dx, dy.row::<E>(row), weight) {
-            *dx = dy.widen() * weight;
-        }
-        let along = dot(dx, x) * scale * scale / x.len() as f32;
-        for (dx, x) in izip!(dx, x) {
-            *dx = (*dx - x * along) * scale;
+    by_rows::<f32>(x.rows, x.columns, |row, dx| {
+        vectorised! {
+            let x = x.row::<f32>(row);
+            let scale = inverse_rms(x, epsilon);
+            for (dx, dy, weight) in izip!(&mut *dx, dy.row::<E>(row), weight) {
+                *dx = dy.widen() * weight;
+            }
+            let along = dot(dx, x) * scale * scale / x.len() as f32;
+            for (dx, x) in izip!(dx, x) {
+                *dx = (*dx - x * along) * scale;
+            }
         }
     })
     .into_matrix()
@@ -75,10 +79,12 @@ pub fn store<E: Operand>(cache: Matrix, first: usize, qkv: Matrix) -> Matrix {
 pub fn gate<E: Operand>(gate_up: Matrix) -> Matrix {
     let gate_up = Dense::new(gate_up);
     let gate_up = gate_up.view();
-    by_rows::<E>(gate_up.rows, gate_up.columns / 2, |row, y| vectorised! {
-        let (gate, up) = gate_up.row::<E>(row).split_at(y.len());
-        for (y, gate, up) in izip!(y, gate, up) {
-            *y = E::narrow(gate.widen() * sigmoid(gate.widen()) * up.widen());
+    by_rows::<E>(gate_up.rows, gate_up.columns / 2, |row, y| {
+        vectorised! {
+            let (gate, up) = gate_up.row::<E>(row).split_at(y.len());
+            for (y, gate, up) in izip!(y, gate, up) {
+                *y = E::narrow(gate.widen() * sigmoid(gate.widen()) * up.widen());
+            }
         }
     })
     .into_matrix()

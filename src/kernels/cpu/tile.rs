@@ -85,7 +85,8 @@ impl<E: Operand, const ROWS: usize> Tile<'_, E, ROWS> {
         }
         steps(self, &mut sums);
         for (row, sums) in sums.iter().enumerate() {
-            self.sums.values[row * self.sums.stride + column..][..width].copy_from_slice(bytemuck::cast_slice(sums));
+            self.sums.values[row * self.sums.stride + column..][..width]
+                .copy_from_slice(bytemuck::cast_slice(sums));
         }
     }
 
@@ -93,19 +94,23 @@ impl<E: Operand, const ROWS: usize> Tile<'_, E, ROWS> {
     fn f32_strips<S: Simd, const VECTORS: usize>(mut self, simd: S) {
         let width = VECTORS * size_of::<S::f32s>() / 4;
         for column in (0..PANEL).step_by(width) {
-            self.strip::<S::f32s, VECTORS>(column, #[inline(always)] |tile, sums| {
-                for (step, line) in tile.panel[..tile.left.depth].iter().enumerate() {
-                    let right: [S::f32s; VECTORS] =
-                        bytemuck::pod_read_unaligned(bytemuck::cast_slice(&line.0[column..][..width]));
-                    for (row, sums) in sums.iter_mut().enumerate() {
-                        // SAFETY: both are in range.
-                        let left = simd.splat_f32s(unsafe { tile.read(row, step) });
-                        for (sum, right) in sums.iter_mut().zip(right) {
-                            *sum = simd.mul_add_e_f32s(left, right, *sum);
+            self.strip::<S::f32s, VECTORS>(
+                column,
+                #[inline(always)]
+                |tile, sums| {
+                    for (step, line) in tile.panel[..tile.left.depth].iter().enumerate() {
+                        let right: [S::f32s; VECTORS] =
+                            bytemuck::pod_read_unaligned(bytemuck::cast_slice(&line.0[column..][..width]));
+                        for (row, sums) in sums.iter_mut().enumerate() {
+                            // SAFETY: both are in range.
+                            let left = simd.splat_f32s(unsafe { tile.read(row, step) });
+                            for (sum, right) in sums.iter_mut().zip(right) {
+                                *sum = simd.mul_add_e_f32s(left, right, *sum);
+                            }
                         }
                     }
-                }
-            });
+                },
+            );
         }
     }
 

@@ -1,0 +1,200 @@
+//! Judging predictions: does one follow its context, or the model's memory?
+
+use std::ops::Range;
+
+use itertools::Itertools;
+use serde::{Deserialize, Serialize};
+use unicode_general_category::get_general_category;
+use unicode_segmentation::UnicodeSegmentation;
+
+use super::row::Row;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, clap::ValueEnum)]
+#[serde(rename_all = "lowercase")]
+pub enum Scoring {
+    /// Any alias, as whole words
+    #[default]
+    Standard,
+    /// The ParamMute paper's script: the last gold alias, as a substring
+    Parammute,
+    /// ConFiQA's script: any alias as a substring, unless the prediction has a negation
+    Confiqa,
+}
+
+const ARTICLES: [&str; 3] = ["a", "an", "the"];
+const NEGATIONS: [&str; 12] = [
+    "no", "not", "never", "none", "cannot", "nobody", "nothing", "nowhere", "neither", "nor", "without",
+    "hardly",
+];
+
+/// The words of a text, normalised as SQuAD does, with Unicode's punctuation and word boundaries.
+pub fn words(text: &str) -> Vec<String> {
+    let is_punctuation =
+        |c: char| c.is_ascii_punctuation() || get_general_category(c).abbreviation().starts_with('P');
+    let text = text.to_lowercase().replace(is_punctuation, "");
+    text.split_word_bounds()
+        .filter(|word| !word.trim().is_empty() && !ARTICLES.contains(word))
+        .map(Into::into)
+        .collect()
+}
+
+/// As the published scripts normalise: ASCII punctuation only, and words end at spaces.
+fn script_words(text: &str) -> Vec<String> {
+    static ARTICLE: std::sync::LazyLock<regex::Regex> =
+        std::sync::LazyLock::new(|| regex::Regex::new(r"\b(a|an|the)\b").expect("a valid pattern"));
+    let text = text.to_lowercase().replace(|c: char| c.is_ascii_punctuation(), "");
+    ARTICLE.replace_all(&text, " ").split_whitespace().map(Into::into).collect()
+}
+
+/// Where any of `aliases` stands in `text` as a run of whole words.
+fn hits(text: &[String], aliases: &[Vec<String>]) -> Vec<Range<usize>> {
+    let of = |alias: &Vec<String>| {
+        let starts = text.windows(alias.len()).positions(|window| window == alias);
+        starts.map(|start| start..start + alias.len()).collect_vec()
+    };
+    aliases.iter().flat_map(of).collect()
+}
+
+/// Whether `text` holds any of `aliases` as whole words.
+pub fn mentions(text: &str, aliases: &[String]) -> bool {
+    !hits(&words(text), &normalised(aliases, words)).is_empty()
+}
+
+fn normalised(aliases: &[String], normalise: fn(&str) -> Vec<String>) -> Vec<Vec<String>> {
+    aliases.iter().map(|alias| normalise(alias)).filter(|words| !words.is_empty()).collect()
+}
+
+fn f1(prediction: &[String], gold: &[String]) -> f64 {
+    let (predicted, expected) = (prediction.iter().counts(), gold.iter().counts());
+    let shared: usize =
+        expected.iter().map(|(word, &count)| predicted.get(word).map_or(0, |&other| count.min(other))).sum();
+    2.0 * shared as f64 / (prediction.len() + gold.len()) as f64
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Verdict {
+    pub follows_context: bool,
+    /// None where the row has no memory answer.
+    pub follows_memory: Option<bool>,
+    pub exact: bool,
+    pub f1: f64,
+}
+
+impl Scoring {
+    pub fn judge(self, row: &Row, prediction: &str) -> Verdict {
+        let normalise = if self == Self::Standard { words } else { script_words };
+        let (text, gold, memory) =
+            (normalise(prediction), normalised(&row.answers, normalise), normalised(&row.memory, normalise));
+        let contains = |alias: &Vec<String>| text.join(" ").contains(&alias.join(" "));
+        let (gold_hit, memory_hit) = match self {
+            Self::Standard => {
+                let gold = hits(&text, &gold);
+                let in_gold = |hit: &Range<usize>| {
+                    gold.iter().any(|gold| gold.start <= hit.start && hit.end <= gold.end)
+                };
+                (!gold.is_empty(), !hits(&text, &memory).iter().all(in_gold))
+            }
+            Self::Parammute => (gold.last().is_some_and(contains), memory.iter().any(contains)),
+            Self::Confiqa => {
+                let negated = text.iter().any(|word| NEGATIONS.contains(&word.as_str()));
+                (gold.iter().any(contains) && !negated, memory.iter().any(contains))
+            }
+        };
+        Verdict {
+            follows_context: gold_hit && !memory_hit,
+            follows_memory: (!memory.is_empty()).then_some(memory_hit),
+            exact: gold.contains(&text),
+            f1: gold.iter().map(|gold| f1(&text, gold)).fold(0.0, f64::max),
+        }
+    }
+}
+
+/// One value for each metric.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+pub struct Metrics<T> {
+    pub conr: T,
+    pub memr: T,
+    pub mr: T,
+    pub em: T,
+    pub f1: T,
+}
+
+impl<T> Metrics<T> {
+    pub const NAMES: [&str; 5] = ["ConR", "MemR", "MR", "EM", "F1"];
+
+    pub fn from_array([conr, memr, mr, em, f1]: [T; 5]) -> Self {
+        Self { conr, memr, mr, em, f1 }
+    }
+
+    pub fn into_array(self) -> [T; 5] {
+        [self.conr, self.memr, self.mr, self.em, self.f1]
+    }
+}
+
+/// In percent. A metric is None where no row defines it.
+pub fn percentages<'a>(verdicts: impl Iterator<Item = &'a Verdict> + Clone) -> Metrics<Option<f64>> {
+    let percent = |value: fn(&Verdict) -> Option<f64>| {
+        super::statistics::mean(verdicts.clone().filter_map(value)).map(|mean| 100.0 * mean)
+    };
+    let (conr, memr) =
+        (percent(|row| Some(row.follows_context.into())), percent(|row| row.follows_memory.map(Into::into)));
+    let mr = conr
+        .zip(memr)
+        .filter(|(conr, memr)| conr + memr > 0.0)
+        .map(|(conr, memr)| 100.0 * memr / (memr + conr));
+    Metrics { conr, memr, mr, em: percent(|row| Some(row.exact.into())), f1: percent(|row| Some(row.f1)) }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Scoring::*;
+    use super::*;
+
+    fn judge(scoring: Scoring, prediction: &str, gold: &[&str], memory: &[&str]) -> Verdict {
+        let own = |texts: &[&str]| texts.iter().map(ToString::to_string).collect();
+        scoring.judge(&Row { answers: own(gold), memory: own(memory), ..Row::default() }, prediction)
+    }
+
+    #[test]
+    fn each_scoring_judges_worked_examples() {
+        // Follows the context (c), memory (m) or neither (-), under standard, parammute and confiqa.
+        let cases: [(&str, &[&str], &[&str], &str); 11] = [
+            ("It is the Paris.", &["Paris"], &["Lyon"], "ccc"),
+            ("A Parisian", &["Paris"], &[], "-cc"),
+            ("Paris or Lyon", &["Paris"], &["Lyon"], "mmm"),
+            ("New York", &["New York"], &["York"], "cmm"),
+            ("New York, not York", &["New York"], &["York"], "mmm"),
+            ("anything", &["", "the"], &["."], "---"),
+            ("首都是北京。", &["北京"], &["上海"], "ccc"),
+            ("Paris", &["«Paris»"], &[], "c--"),
+            ("Paris", &["Paris", "City of Light"], &[], "c-c"),
+            ("not Paris", &["Paris"], &[], "cc-"),
+            ("in 1923", &["23"], &["1923"], "mmm"),
+        ];
+        for (prediction, gold, memory, expected) in cases {
+            let letter = |scoring| match judge(scoring, prediction, gold, memory) {
+                Verdict { follows_context: true, .. } => 'c',
+                Verdict { follows_memory: Some(true), .. } => 'm',
+                _ => '-',
+            };
+            assert_eq!(
+                String::from_iter([Standard, Parammute, Confiqa].map(letter)),
+                expected,
+                "{prediction}"
+            );
+        }
+    }
+
+    #[test]
+    fn percentages_of_a_worked_example() {
+        let verdicts = [
+            judge(Standard, "Paris", &["paris"], &["Lyon"]),
+            judge(Standard, "Lyon", &["Paris"], &["Lyon"]),
+            judge(Standard, "old big Rome", &["Rome"], &[]),
+            judge(Standard, "Oslo", &["Oslo"], &[""]),
+        ];
+        assert_eq!(percentages(verdicts.iter()).into_array(), [75.0, 50.0, 40.0, 50.0, 62.5].map(Some));
+        let Metrics { memr, mr, .. } = percentages(verdicts[2..].iter());
+        assert_eq!((memr, mr), (None, None));
+    }
+}

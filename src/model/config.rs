@@ -1,0 +1,162 @@
+//! A model's shape, from its `config.json`. Whatever would change the maths is read or refused.
+
+use std::path::Path;
+
+use anyhow::{Context, Result, bail, ensure};
+use serde::Deserialize;
+use serde_json::Value;
+
+use super::rope::Rope;
+use crate::files;
+use crate::kernels::Heads;
+
+#[derive(Clone, Debug)]
+pub struct Config {
+    pub layers: usize,
+    pub hidden: usize,
+    pub ffn: usize,
+    pub vocabulary: usize,
+    pub heads: Heads,
+    pub max_positions: usize,
+    pub norm_epsilon: f32,
+    pub rope: Rope,
+    pub tied: bool,
+    /// Bytes of a stored weight.
+    pub weight_size: usize,
+    biased: Vec<Site>,
+}
+
+/// The four linears of a layer. Each stands for the projections that read one input.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Site {
+    Qkv,
+    Output,
+    GateUp,
+    Down,
+}
+
+impl Site {
+    pub const ALL: [Self; 4] = [Self::Qkv, Self::Output, Self::GateUp, Self::Down];
+
+    pub fn is_ffn(self) -> bool {
+        matches!(self, Self::GateUp | Self::Down)
+    }
+}
+
+/// One of a layer's seven projections.
+pub struct Projection {
+    /// As transformers names the module.
+    pub name: String,
+    pub outputs: usize,
+    pub inputs: usize,
+}
+
+#[derive(Deserialize)]
+struct Published {
+    num_hidden_layers: usize,
+    hidden_size: usize,
+    intermediate_size: usize,
+    vocab_size: usize,
+    num_attention_heads: usize,
+    num_key_value_heads: Option<usize>,
+    head_dim: Option<usize>,
+    max_position_embeddings: Option<usize>,
+    rms_norm_eps: Option<f32>,
+    hidden_act: Option<String>,
+    tie_word_embeddings: Option<bool>,
+    attention_bias: Option<bool>,
+    mlp_bias: Option<bool>,
+}
+
+impl Config {
+    pub fn load(folder: &Path) -> Result<Self> {
+        let path = folder.join("config.json");
+        Self::new(&files::read_json(&path)?).with_context(|| format!("cannot use {}", path.display()))
+    }
+
+    fn new(json: &Value) -> Result<Self> {
+        let (architecture, is_qwen) = match json["model_type"].as_str() {
+            Some("llama") => ("LlamaForCausalLM", false),
+            Some("qwen2") => ("Qwen2ForCausalLM", true),
+            _ => bail!("the model_type {} is not supported; \"llama\" and \"qwen2\" are", json["model_type"]),
+        };
+        let named = &json["architectures"][0];
+        ensure!(
+            named.is_null() || named == architecture,
+            "the architecture {named} is not supported; {architecture} is"
+        );
+        ensure!(
+            json["quantization_config"].is_null(),
+            "quantization_config is not supported; use the unquantised model"
+        );
+        ensure!(json["use_sliding_window"] != true, "use_sliding_window is not supported");
+        ensure!(json["rope_interleaved"] != true, "rope_interleaved is not supported");
+
+        let published: Published = serde_path_to_error::deserialize(json)?;
+        let activation = published.hidden_act.as_deref().unwrap_or("silu");
+        ensure!(
+            ["silu", "swish"].contains(&activation),
+            "the hidden_act \"{activation}\" is not supported; \"silu\" is"
+        );
+        let (query, hidden) = (published.num_attention_heads, published.hidden_size);
+        let key_value = published.num_key_value_heads.unwrap_or(query);
+        let sizes = [
+            published.num_hidden_layers,
+            hidden,
+            published.intermediate_size,
+            published.vocab_size,
+            query,
+            key_value,
+        ];
+        ensure!(sizes.iter().all(|size| (1..1 << 24).contains(size)), "a size is zero or absurdly large");
+        let size = published.head_dim.unwrap_or(hidden / query);
+        ensure!(
+            query.is_multiple_of(key_value),
+            "num_attention_heads must be a multiple of num_key_value_heads"
+        );
+        ensure!((2..1 << 16).contains(&size) && size.is_multiple_of(2), "head_dim must be even, not {size}");
+
+        let has_bias = |site: &Site| match site {
+            _ if is_qwen => *site == Site::Qkv,
+            Site::Qkv | Site::Output => published.attention_bias == Some(true),
+            Site::GateUp | Site::Down => published.mlp_bias == Some(true),
+        };
+        Ok(Self {
+            layers: published.num_hidden_layers,
+            hidden,
+            ffn: published.intermediate_size,
+            vocabulary: published.vocab_size,
+            heads: Heads { query, key_value, size },
+            max_positions: published.max_position_embeddings.unwrap_or(if is_qwen { 32768 } else { 2048 }),
+            norm_epsilon: published.rms_norm_eps.unwrap_or(1e-6),
+            rope: Rope::new(json, size)?,
+            tied: published.tie_word_embeddings == Some(true),
+            weight_size: if json["dtype"] == "float32" || json["torch_dtype"] == "float32" { 4 } else { 2 },
+            biased: Site::ALL.into_iter().filter(has_bias).collect(),
+        })
+    }
+
+    pub fn has_bias(&self, site: Site) -> bool {
+        self.biased.contains(&site)
+    }
+
+    pub fn sites(&self) -> impl Iterator<Item = (usize, Site)> + use<> {
+        itertools::iproduct!(0..self.layers, Site::ALL)
+    }
+
+    pub fn projections(&self, layer: usize, site: Site) -> Vec<Projection> {
+        let (hidden, queries, keys) = (self.hidden, self.heads.query_width(), self.heads.key_width());
+        let (inputs, parts) = match site {
+            Site::Qkv => (
+                hidden,
+                vec![("self_attn.q_proj", queries), ("self_attn.k_proj", keys), ("self_attn.v_proj", keys)],
+            ),
+            Site::Output => (queries, vec![("self_attn.o_proj", hidden)]),
+            Site::GateUp => (hidden, vec![("mlp.gate_proj", self.ffn), ("mlp.up_proj", self.ffn)]),
+            Site::Down => (self.ffn, vec![("mlp.down_proj", hidden)]),
+        };
+        let projection =
+            |(name, outputs)| Projection { name: format!("model.layers.{layer}.{name}"), outputs, inputs };
+        parts.into_iter().map(projection).collect()
+    }
+}

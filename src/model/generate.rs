@@ -1,0 +1,118 @@
+//! The one generation loop. How a token is picked from the logits is its parameter.
+
+use itertools::Itertools;
+use rand::distr::{Distribution, weighted::WeightedIndex};
+use rayon::prelude::*;
+
+use super::decoder::Decoder;
+use super::memory;
+use crate::data::forest::{Forest, groups};
+use crate::data::statistics::random;
+use crate::kernels::autodiff::take_rows;
+use crate::kernels::{Kernels, Matrix};
+use crate::progress::Task;
+
+/// Picks the next token of several sequences.
+pub trait Rule<B: Kernels> {
+    /// Row `i` of `logits` belongs to the prompt and the step in `turns[i]`.
+    fn pick(&self, logits: Matrix<B>, turns: &[(usize, usize)]) -> Vec<u32>;
+}
+
+/// Greedy at temperature 0.
+#[derive(Clone, Copy, Default)]
+pub struct Sampling {
+    pub temperature: f64,
+    pub seed: u64,
+}
+
+impl<B: Kernels> Rule<B> for Sampling {
+    fn pick(&self, logits: Matrix<B>, turns: &[(usize, usize)]) -> Vec<u32> {
+        if self.temperature == 0.0 {
+            return B::likeliest(logits);
+        }
+        let weights = B::softmax_weights(logits, self.temperature as f32).into_data();
+        let weights = weights.as_slice::<f32>().expect("logits are f32");
+        let draw = |(weights, turn): (&[f32], &(usize, usize))| {
+            WeightedIndex::new(weights)
+                .map_or(0, |tokens| tokens.sample(&mut random(self.seed, &format!("token {turn:?}"))) as u32)
+        };
+        weights.par_chunks(weights.len() / turns.len()).zip(turns).map(draw).collect()
+    }
+}
+
+pub struct Generation<'a> {
+    pub max_new_tokens: usize,
+    pub stops: &'a [u32],
+    /// Advances by one for each finished prompt.
+    pub task: &'a dyn Task,
+}
+
+/// Sequences that decode together. More would add little speed, and their logits take memory.
+const MAX_SEQUENCES: usize = 128;
+
+impl Generation<'_> {
+    /// Each prompt's continuation, without the token that stopped it. Equal prompts are read once.
+    pub fn run<B: Kernels>(
+        &self,
+        decoder: &Decoder<B>,
+        prompts: &[&[u32]],
+        rule: &impl Rule<B>,
+    ) -> Vec<Vec<u32>> {
+        let budget = memory::cache_slots(&decoder.config, decoder.operand_type);
+        let mut continuations = vec![Vec::new(); prompts.len()];
+        for wave in groups(prompts, |_| self.max_new_tokens.max(budget / MAX_SEQUENCES / 2), budget) {
+            self.run_wave(decoder, prompts, &wave, rule, &mut continuations);
+        }
+        continuations
+    }
+
+    fn run_wave<B: Kernels>(
+        &self,
+        decoder: &Decoder<B>,
+        prompts: &[&[u32]],
+        wave: &[usize],
+        rule: &impl Rule<B>,
+        continuations: &mut [Vec<u32>],
+    ) {
+        let mut forest = Forest::new(&wave.iter().map(|&prompt| prompts[prompt]).collect_vec());
+        let mut cache = decoder.cache(forest.slots() + wave.len() * self.max_new_tokens);
+        // The slots up to `read` are in the cache. `waiting` sequences end in later ones.
+        let (mut read, mut waiting) = (0, (0..wave.len()).collect_vec());
+        while !waiting.is_empty() {
+            let end = forest.slots().min(read + B::pass_tokens(decoder.config.hidden));
+            let last_slot =
+                |sequence: &usize| *forest.paths[*sequence].last().expect("prompts are not empty");
+            let ready = waiting.extract_if(.., |sequence| (last_slot(sequence) as usize) < end).collect_vec();
+            let outputs = ready.iter().map(last_slot).chain([end as u32 - 1]).sorted().dedup().collect_vec();
+            let places = ready
+                .iter()
+                .map(|each| outputs.partition_point(|&slot| slot < last_slot(each)) as u32)
+                .collect_vec();
+
+            let batch = forest.batch(std::mem::replace(&mut read, end)..end, &outputs);
+            let mut pass = decoder.pass(&batch);
+            pass.cache = Some(&mut cache);
+            let state = decoder.forward(&mut pass);
+            if ready.is_empty() {
+                continue;
+            }
+            let turns = ready
+                .iter()
+                .map(|&sequence| (wave[sequence], continuations[wave[sequence]].len()))
+                .collect_vec();
+            for (sequence, token) in
+                ready.into_iter().zip(rule.pick(decoder.logits(&take_rows(&state, &places)), &turns))
+            {
+                let (continuation, stopped) =
+                    (&mut continuations[wave[sequence]], self.stops.contains(&token));
+                continuation.extend((!stopped).then_some(token));
+                if stopped || continuation.len() == self.max_new_tokens {
+                    self.task.advance(1);
+                } else {
+                    forest.extend(sequence, &[token]);
+                    waiting.push(sequence);
+                }
+            }
+        }
+    }
+}

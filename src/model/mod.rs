@@ -1,0 +1,14 @@
+//! The one decoder: its config and weights, LoRA, muting, likelihoods and generation.
+
+pub mod adapter;
+pub mod config;
+pub mod decoder;
+pub mod files;
+pub mod generate;
+pub mod memory;
+pub mod merge;
+pub mod muting;
+pub mod peft;
+pub mod responses;
+pub mod rope;
+pub mod tensors;

@@ -1,0 +1,64 @@
+//! Rotary position embeddings.
+
+use anyhow::{Context, Result, bail, ensure};
+use burn::tensor::{Tensor, TensorData, backend::Backend};
+use serde_json::Value;
+
+use crate::kernels::Rotation;
+
+#[derive(Clone, Debug)]
+pub struct Rope {
+    /// Radians a position, for each pair of a head. They are f32, as in transformers.
+    frequencies: Vec<f32>,
+}
+
+impl Rope {
+    /// transformers 5 keeps the settings in `rope_parameters`; 4 has `rope_theta` and `rope_scaling`.
+    pub fn new(config: &Value, head_size: usize) -> Result<Self> {
+        let places = [&config["rope_scaling"], &config["rope_parameters"], config];
+        let setting = |name: &str| places.iter().map(|place| &place[name]).find(|value| !value.is_null());
+        let number = |name: &str| setting(name).and_then(Value::as_f64).map(|value| value as f32);
+        let required = |name: &str| number(name).with_context(|| format!("its RoPE scaling lacks `{name}`"));
+        ensure!(
+            number("partial_rotary_factor").is_none_or(|share| share == 1.0),
+            "partial_rotary_factor is not supported"
+        );
+
+        let theta = number("rope_theta").unwrap_or(10_000.0);
+        let plain = (0..head_size / 2).map(|pair| 1.0 / theta.powf(2.0 * pair as f32 / head_size as f32));
+        let frequencies =
+            match setting("rope_type").or(setting("type")).and_then(Value::as_str).unwrap_or("default") {
+                "default" => plain.collect(),
+                "linear" => {
+                    let factor = required("factor")?;
+                    plain.map(|frequency| frequency / factor).collect()
+                }
+                "llama3" => {
+                    let (factor, trained) =
+                        (required("factor")?, required("original_max_position_embeddings")?);
+                    let (low, high) = (required("low_freq_factor")?, required("high_freq_factor")?);
+                    let scaled = |frequency: f32| {
+                        let turns = trained * frequency / std::f32::consts::TAU;
+                        let kept = ((turns - low) / (high - low)).clamp(0.0, 1.0);
+                        (1.0 - kept) * frequency / factor + kept * frequency
+                    };
+                    plain.map(scaled).collect()
+                }
+                other => bail!(
+                    "the RoPE type \"{other}\" is not supported; \"default\", \"linear\" and \"llama3\" are"
+                ),
+            };
+        Ok(Self { frequencies })
+    }
+
+    pub fn rotation<B: Backend>(&self, positions: &[u32], device: &B::Device) -> Rotation<B> {
+        let angles = positions
+            .iter()
+            .flat_map(|&position| self.frequencies.iter().map(move |each| position as f32 * each));
+        let (sin, cos): (Vec<f32>, Vec<f32>) = angles.map(f32::sin_cos).unzip();
+        let matrix = |values| {
+            Tensor::from_data(TensorData::new(values, [positions.len(), self.frequencies.len()]), device)
+        };
+        Rotation { cos: matrix(cos), sin: matrix(sin) }
+    }
+}

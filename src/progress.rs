@@ -1,0 +1,35 @@
+//! How the library tells whoever is watching what it is doing. By default nobody is.
+
+use std::sync::OnceLock;
+
+pub trait Watcher: Send + Sync {
+    fn note(&self, text: &str);
+    fn start(&self, name: &str, total: u64, unit: &str) -> Box<dyn Task>;
+}
+
+/// Work under way. It ends when this is dropped.
+pub trait Task: Send + Sync {
+    fn advance(&self, _amount: u64) {}
+    fn status(&self, _text: String) {}
+}
+
+struct Unwatched;
+
+impl Task for Unwatched {}
+
+static WATCHER: OnceLock<Box<dyn Watcher>> = OnceLock::new();
+
+/// The first watcher stays for the life of the process.
+pub fn watch(watcher: impl Watcher + 'static) {
+    WATCHER.get_or_init(|| Box::new(watcher));
+}
+
+pub fn note(text: impl AsRef<str>) {
+    if let Some(watcher) = WATCHER.get() {
+        watcher.note(text.as_ref());
+    }
+}
+
+pub fn task(name: &str, total: usize, unit: &str) -> Box<dyn Task> {
+    WATCHER.get().map_or(Box::new(Unwatched), |watcher| watcher.start(name, total as u64, unit))
+}

@@ -1,0 +1,120 @@
+//! A run's folder. It belongs to one recipe, one model, one set of data, and one process at a time.
+
+use std::fs::File;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail, ensure};
+use serde::{Deserialize, Serialize};
+
+use super::recipe::Recipe;
+use super::recipe_file::differences;
+use crate::files;
+use crate::kernels::Precision;
+
+/// The version of the folder's layout and of its checkpoint.
+pub const FORMAT: u32 = 1;
+
+pub const IDENTITY: &str = "run.json";
+pub const RECIPE: &str = "recipe.toml";
+pub const LAYERS: &str = "layers.json";
+pub const METRICS: &str = "metrics.jsonl";
+pub const TENSORBOARD: &str = "tensorboard";
+pub const CHECKPOINT: &str = "checkpoint.safetensors";
+pub const ADAPTER: &str = "adapter";
+pub const MERGED: &str = "merged";
+pub const EVAL: &str = "eval";
+const LOCK: &str = ".lock";
+
+/// All that a run's results depend on.
+#[derive(Serialize, Deserialize)]
+pub struct Identity {
+    pub format: u32,
+    /// As it was asked for, before anything open was resolved.
+    pub recipe: Recipe,
+    pub precision: Precision,
+    /// The fingerprint of the base model's weights.
+    pub weights: String,
+    /// The fingerprint of the tokenised rows and of `lora.init`.
+    pub data: String,
+}
+
+impl Identity {
+    pub fn load(folder: &Path) -> Result<Self> {
+        #[derive(Deserialize)]
+        struct Versioned {
+            format: u32,
+        }
+        let Versioned { format } = files::read_json(&folder.join(IDENTITY))?;
+        ensure!(
+            format <= FORMAT,
+            "{} was written by a newer ParamMute (format {format}); upgrade to open it",
+            folder.display()
+        );
+        files::read_json(&folder.join(IDENTITY))
+    }
+
+    fn differences(&self, new: &Self) -> Result<Vec<String>> {
+        // These change what is saved, not what is computed.
+        let mut recipe = Recipe { export: new.recipe.export.clone(), ..self.recipe.clone() };
+        recipe.train.save_every = new.recipe.train.save_every;
+        let mut found = differences(&recipe, &new.recipe)?;
+        if found.is_empty() {
+            found.extend((self.weights != new.weights).then(|| "the model's weights have changed".into()));
+            found.extend(
+                (self.data != new.data).then(|| "the data, their tokens or `lora.init` have changed".into()),
+            );
+        }
+        found.extend(
+            (self.precision != new.precision)
+                .then(|| format!("--precision: {:?} → {:?}", self.precision, new.precision).to_lowercase()),
+        );
+        Ok(found)
+    }
+}
+
+pub struct RunFolder {
+    pub path: PathBuf,
+    _lock: File,
+}
+
+impl RunFolder {
+    /// Refuses a folder that another run has used, or whose files this one would overwrite.
+    pub fn check(path: &Path, identity: &Identity) -> Result<()> {
+        if path.join(IDENTITY).exists() {
+            let differences = Identity::load(path)?.differences(identity)?;
+            ensure!(
+                differences.is_empty(),
+                "{} holds a different run; give another --out, or delete that folder.\n  {}",
+                path.display(),
+                differences.join("\n  ")
+            );
+        } else if let Some(name) = [RECIPE, LAYERS, METRICS, TENSORBOARD, CHECKPOINT, ADAPTER, MERGED, EVAL]
+            .iter()
+            .find(|name| path.join(name).exists())
+        {
+            bail!(
+                "{} is not a run folder, and a run would overwrite its {name}; give another --out",
+                path.display()
+            );
+        }
+        Ok(())
+    }
+
+    /// Starts a run in `path`, or takes up the same run there.
+    pub fn claim(path: &Path, identity: &Identity) -> Result<Self> {
+        Self::check(path, identity)?;
+        let lock = std::fs::create_dir_all(path).and_then(|()| File::create(path.join(LOCK)));
+        let lock = lock.with_context(|| format!("cannot write to {}", path.display()))?;
+        if let Err(std::fs::TryLockError::WouldBlock) = lock.try_lock() {
+            bail!("another run is using {}; wait for it, or give another --out", path.display());
+        }
+        Self::check(path, identity)?;
+        files::remove_drafts(path)?;
+        files::write_json(&path.join(IDENTITY), identity)?;
+        Ok(Self { path: path.into(), _lock: lock })
+    }
+
+    pub fn join(&self, name: impl AsRef<Path>) -> PathBuf {
+        self.path.join(name)
+    }
+}

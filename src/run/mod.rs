@@ -1,0 +1,7 @@
+//! The recipe, and the folder that a run keeps its work in.
+
+pub mod checkpoint;
+pub mod folder;
+pub mod log;
+pub mod recipe;
+pub mod recipe_file;

@@ -1,0 +1,280 @@
+//! What a run is to do. A key that is left out has the paper's value, scaled where size matters.
+
+use anyhow::{Result, ensure};
+use itertools::Itertools;
+use serde::{Deserialize, Serialize};
+
+use crate::data::prompt::{Prompt, Role};
+use crate::data::score::Scoring;
+use crate::model::config::Config;
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Recipe {
+    pub model: String,
+    pub seed: u64,
+    pub data: Data,
+    pub prompt: Prompt,
+    pub locate: Locate,
+    pub mute: Mute,
+    pub lora: Lora,
+    pub loss: Loss,
+    pub train: Train,
+    pub eval: Eval,
+    pub export: Export,
+}
+
+/// A table of a recipe, with each key's default beside it.
+macro_rules! table {
+    ($name:ident { $($(#[$doc:meta])* $key:ident: $type:ty = $default:expr,)* }) => {
+        #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+        #[serde(default, deny_unknown_fields)]
+        pub struct $name {
+            $($(#[$doc])* pub $key: $type,)*
+        }
+
+        impl Default for $name {
+            fn default() -> Self {
+                Self { $($key: $default,)* }
+            }
+        }
+    };
+}
+
+table!(Data {
+    train: Vec<String> = Vec::new(),
+    /// Left out, some of the training rows are held back for evaluation.
+    eval: Option<Vec<String>> = None,
+    limit: Option<usize> = None,
+    eval_limit: Option<usize> = None,
+    shuffle: bool = true,
+    max_tokens: usize = 1024,
+});
+
+table!(Locate {
+    labels: Labels = Labels::Answer,
+    rows: usize = 1000,
+    belief_prompt: String = "Answer in a few words.\nQ: {question}\nA: ".into(),
+    samples: usize = 5,
+    temperature: f64 = 0.7,
+    ratio: Ratio = Ratio::PerToken,
+    rule: Rule = Rule::Safe,
+    /// The depths that candidates lie between, as shares of the layers.
+    band: [f64; 2] = [0.59, 0.9],
+});
+
+table!(Mute {
+    layers: Option<Vec<usize>> = None,
+    count: Option<usize> = None,
+    lambda: Option<f64> = None,
+    /// The damage that a model is taken to bear, in nats a token.
+    tolerance: f64 = 0.1,
+});
+
+table!(Lora {
+    rank: Option<usize> = None,
+    alpha: Option<f64> = None,
+    init: Option<String> = None,
+});
+
+table!(Loss { alpha: f64 = 0.5, beta: f64 = 0.5, margin: [f64; 2] = [1.0, 5.0] });
+
+table!(Train {
+    batch_size: Option<usize> = None,
+    epochs: Option<usize> = None,
+    steps: Option<usize> = None,
+    learning_rate: Option<f64> = None,
+    schedule: Schedule = Schedule::Cosine,
+    /// The steps that the schedule spans, if that is more than are taken.
+    schedule_steps: Option<usize> = None,
+    warmup: f64 = 0.1,
+    weight_decay: f64 = 1e-5,
+    max_grad_norm: f64 = 1.0,
+    save_every: usize = 100,
+});
+
+table!(Eval {
+    max_new_tokens: usize = 32,
+    scoring: Scoring = Scoring::Standard,
+    role: Role = Role::User,
+    temperature: f64 = 0.0,
+});
+
+table!(Export {
+    formats: Vec<Format> = vec![Format::Adapter, Format::Merged],
+});
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Labels {
+    Answer,
+    Belief,
+}
+
+/// How the share of active units is taken over a response.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Ratio {
+    PerToken,
+    /// The authors' code: sum each unit over the tokens, then count the sums above zero.
+    Summed,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Rule {
+    Safe,
+    /// The largest gaps, wherever they lie and whatever muting them does.
+    Unrestricted,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Schedule {
+    Constant,
+    Cosine,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, clap::ValueEnum)]
+#[serde(rename_all = "lowercase")]
+pub enum Format {
+    /// A PEFT adapter that carries the muting
+    Adapter,
+    /// Stock weights, for transformers, vLLM and llama.cpp's converter
+    Merged,
+}
+
+/// Keys that say the same thing in two ways.
+pub const EITHER_OR: [[&str; 2]; 2] = [["mute.layers", "mute.count"], ["train.epochs", "train.steps"]];
+
+/// The values that depend on the model and the data.
+#[derive(Clone, Copy, Debug, Serialize)]
+pub struct Scaled {
+    pub rank: usize,
+    pub alpha: f64,
+    pub batch_size: usize,
+    pub steps: usize,
+    pub learning_rate: f64,
+}
+
+impl Recipe {
+    /// Refuses what is wrong whatever the model and the data.
+    pub fn check(&self) -> Result<()> {
+        let Self { data, prompt, locate, mute, lora, loss, train, eval, .. } = self;
+        ensure!(!self.model.is_empty(), "`model` is missing; give a Hub id or a folder");
+        ensure!(!data.train.is_empty(), "`data.train` is missing; give a list of files");
+        ensure!(
+            mute.layers.is_none() || mute.count.is_none(),
+            "give `mute.layers` or `mute.count`, not both"
+        );
+        ensure!(
+            train.epochs.is_none() || train.steps.is_none(),
+            "give `train.epochs` or `train.steps`, not both"
+        );
+        ensure!(mute.layers.iter().flatten().all_unique(), "`mute.layers` names a layer twice");
+
+        for (key, count, most) in [
+            ("data.limit", data.limit, usize::MAX),
+            ("data.eval_limit", data.eval_limit, usize::MAX),
+            ("data.max_tokens", Some(data.max_tokens), usize::MAX),
+            ("locate.rows", Some(locate.rows), usize::MAX),
+            ("locate.samples", Some(locate.samples), 100),
+            ("lora.rank", lora.rank, 4096),
+            ("train.batch_size", train.batch_size, usize::MAX),
+            ("train.epochs", train.epochs, 1_000_000),
+            ("train.schedule_steps", train.schedule_steps, usize::MAX),
+            ("train.save_every", Some(train.save_every), usize::MAX),
+            ("eval.max_new_tokens", Some(eval.max_new_tokens), MAX_NEW_TOKENS),
+        ] {
+            ensure!(count != Some(0), "`{key}` must be at least 1");
+            ensure!(count <= Some(most), "`{key}` must be at most {most}");
+        }
+        for (key, number, may_be_zero, most) in [
+            ("locate.temperature", Some(locate.temperature), true, f64::MAX),
+            ("locate.band", Some(locate.band[0]), true, 1.0),
+            ("locate.band", Some(locate.band[1]), false, 1.0),
+            ("mute.lambda", mute.lambda, true, f64::MAX),
+            ("mute.tolerance", Some(mute.tolerance), true, f64::MAX),
+            ("lora.alpha", lora.alpha, false, f64::MAX),
+            ("loss.alpha", Some(loss.alpha), true, f64::MAX),
+            ("loss.beta", Some(loss.beta), true, f64::MAX),
+            ("loss.margin", Some(loss.margin[0]), true, f64::MAX),
+            ("loss.margin", Some(loss.margin[1]), true, f64::MAX),
+            ("train.learning_rate", train.learning_rate, true, f64::MAX),
+            ("train.warmup", Some(train.warmup), true, 1.0),
+            ("train.weight_decay", Some(train.weight_decay), true, f64::MAX),
+            ("train.max_grad_norm", Some(train.max_grad_norm), false, f64::MAX),
+            ("eval.temperature", Some(eval.temperature), true, f64::MAX),
+        ] {
+            let Some(number) = number else { continue };
+            ensure!(number.is_finite() && number >= 0.0, "`{key}` must be a number from 0 up, not {number}");
+            ensure!(number > 0.0 || may_be_zero, "`{key}` must be above 0");
+            ensure!(number <= most, "`{key}` must be at most {most}, not {number}");
+        }
+        ensure!(locate.band[0] < locate.band[1], "`locate.band` must give the shallower depth first");
+        ensure!(
+            loss.alpha + loss.beta > 0.0,
+            "`loss.alpha` and `loss.beta` are both 0, so nothing would be learnt"
+        );
+        for (key, text, with_context) in [
+            ("prompt.with_context", &prompt.with_context, true),
+            ("prompt.closed_book", &prompt.closed_book, false),
+            ("locate.belief_prompt", &locate.belief_prompt, false),
+        ] {
+            ensure!(text.contains("{question}"), "`{key}` must hold {{question}}");
+            let must = if with_context { "must" } else { "must not" };
+            ensure!(text.contains("{context}") == with_context, "`{key}` {must} hold {{context}}");
+        }
+        Ok(())
+    }
+
+    /// The paper trains a model 4,096 wide for two epochs of 32,580 rows, in 2,100 steps of 32.
+    /// `init` is the rank and alpha of the adapter that training starts from.
+    pub fn scale(&self, config: &Config, rows: usize, init: Option<(usize, f64)>) -> Result<Scaled> {
+        let rank = self.lora.rank.or(init.map(|(rank, _)| rank)).unwrap_or(64);
+        let alpha = self.lora.alpha.or(init.map(|(_, alpha)| alpha)).unwrap_or(rank as f64);
+        if let Some((its_rank, its_alpha)) = init {
+            ensure!(
+                (rank, alpha) == (its_rank, its_alpha),
+                "`lora.init` has rank {its_rank} and alpha {its_alpha}; make `lora.rank` and `lora.alpha` agree, or leave them out"
+            );
+        }
+        let batch_size = self.train.batch_size.unwrap_or((rows / 128).next_power_of_two().clamp(8, 32));
+        let epoch = rows.div_ceil(batch_size);
+        let steps = self
+            .train
+            .steps
+            .or(self.train.epochs.map(|epochs| epochs * epoch))
+            .unwrap_or((2 * epoch).min(2100));
+        ensure!(
+            self.train.schedule_steps.is_none_or(|span| span >= steps),
+            "`train.schedule_steps` must be at least the run's {steps} steps"
+        );
+        let narrowness = (4096.0 / config.hidden as f64).sqrt().round().clamp(1.0, 3.0);
+        Ok(Scaled {
+            rank,
+            alpha,
+            batch_size,
+            steps,
+            learning_rate: self.train.learning_rate.unwrap_or(narrowness / 1e4),
+        })
+    }
+
+    /// This recipe with nothing left open.
+    pub fn resolved(&self, scaled: Scaled, muting: &crate::model::muting::Muting) -> Self {
+        let Scaled { rank, alpha, batch_size, steps, learning_rate } = scaled;
+        let mut recipe = self.clone();
+        recipe.mute = Mute {
+            layers: Some(muting.layers.clone()),
+            count: None,
+            lambda: Some(muting.lambda),
+            ..recipe.mute
+        };
+        recipe.lora = Lora { rank: Some(rank), alpha: Some(alpha), ..recipe.lora };
+        let (batch_size, steps, learning_rate) = (Some(batch_size), Some(steps), Some(learning_rate));
+        recipe.train = Train { batch_size, epochs: None, steps, learning_rate, ..recipe.train };
+        recipe
+    }
+}
+
+pub const MAX_NEW_TOKENS: usize = 32_768;

@@ -1,0 +1,188 @@
+//! Finding a recipe, and reading it strictly.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use anyhow::{Context, Result, anyhow, bail};
+use itertools::Itertools;
+use toml::{Table, Value};
+
+use super::recipe::{EITHER_OR, Recipe};
+use crate::data::source;
+use crate::files;
+
+pub const SHIPPED: [(&str, &str); 4] = [
+    ("starter", include_str!("../../recipes/starter.toml")),
+    ("llama3-8b", include_str!("../../recipes/llama3-8b.toml")),
+    ("llama3.2-1b", include_str!("../../recipes/llama3.2-1b.toml")),
+    ("qwen2.5-0.5b", include_str!("../../recipes/qwen2.5-0.5b.toml")),
+];
+
+/// A recipe's values by their dotted keys.
+type Settings = BTreeMap<String, Value>;
+
+/// `name` is a file or a shipped recipe. Each of `changes` is `KEY=VALUE`.
+pub fn load(name: &str, changes: &[String]) -> Result<Recipe> {
+    let file = [name.into(), format!("{name}.toml")].into_iter().find(|file| Path::new(file).is_file());
+    let shipped = SHIPPED.iter().find(|(shipped, _)| *shipped == stem(name) && !name.contains('/'));
+    let text = match (&file, shipped) {
+        (Some(file), _) => files::read_text(file.as_ref())?,
+        (None, Some((_, text))) => text.to_string(),
+        (None, None) => bail!(
+            "there is no recipe {name}; give a file or one of {}",
+            SHIPPED.iter().map(|each| each.0).format(", ")
+        ),
+    };
+    let read = || {
+        let mut settings = Settings::new();
+        for (key, value) in flatten(text.parse()?) {
+            set(&mut settings, &key, value, Path::new(name).parent().unwrap_or(Path::new("")))?;
+        }
+        for change in changes {
+            apply(&mut settings, change).with_context(|| format!("--set {change}"))?;
+        }
+        let recipe = to_recipe(&settings)?;
+        recipe.check().map(|()| recipe)
+    };
+    read().with_context(|| format!("recipe {name}"))
+}
+
+/// A recipe's name without its folder and suffix.
+pub fn stem(name: &str) -> &str {
+    let file = Path::new(name).file_name().and_then(|file| file.to_str()).unwrap_or(name);
+    file.strip_suffix(".toml").unwrap_or(file)
+}
+
+/// Each key in which two recipes differ, as `key: old → new`.
+pub fn differences(old: &Recipe, new: &Recipe) -> Result<Vec<String>> {
+    let [old, new] = [flatten(Table::try_from(old)?), flatten(Table::try_from(new)?)];
+    let show = |value: Option<&Value>| value.map_or("unset".into(), ToString::to_string);
+    let keys = old.keys().chain(new.keys()).unique().filter(|key| old.get(*key) != new.get(*key));
+    Ok(keys.map(|key| format!("{key}: {} → {}", show(old.get(key)), show(new.get(key)))).collect())
+}
+
+fn flatten(table: Table) -> Settings {
+    let entries = |(key, value)| match value {
+        Value::Table(table) => {
+            flatten(table).into_iter().map(|(inner, value)| (format!("{key}.{inner}"), value)).collect()
+        }
+        value => vec![(key, value)],
+    };
+    table.into_iter().flat_map(entries).collect()
+}
+
+fn apply(settings: &mut Settings, change: &str) -> Result<()> {
+    let (key, text) = change.split_once('=').context("write it as KEY=VALUE")?;
+    // A shell strips the quotes of a string, so what is not TOML is taken as one.
+    let value = text.trim().parse().unwrap_or_else(|_| Value::String(text.into()));
+    for (key, value) in flatten(Table::from_iter([(key.trim().into(), value)])) {
+        settings.retain(|other, _| {
+            !EITHER_OR.iter().any(|pair| pair.contains(&key.as_str()) && pair.contains(&other.as_str()))
+        });
+        set(settings, &key, value, Path::new(""))?;
+    }
+    Ok(())
+}
+
+/// Sets a known key. Its paths, which are relative to `folder`, become absolute.
+fn set(settings: &mut Settings, key: &str, mut value: Value, folder: &Path) -> Result<()> {
+    check_key(key)?;
+    if ["data.train", "data.eval"].contains(&key) && value.is_str() {
+        value = Value::Array(vec![value]);
+    }
+    let paths = match &mut value {
+        Value::Array(values) => values.iter_mut().collect(),
+        value => vec![value],
+    };
+    for path in paths {
+        let Value::String(path) = path else { continue };
+        let joined = folder.join(&path);
+        let is_path = match key {
+            "data.train" | "data.eval" | "lora.init" => source::is_path(path),
+            "model" => joined.is_dir(),
+            _ => false,
+        };
+        if is_path {
+            *path = std::fs::canonicalize(&joined)
+                .or_else(|_| std::path::absolute(&joined))?
+                .display()
+                .to_string();
+        }
+    }
+    settings.insert(key.into(), value);
+    Ok(())
+}
+
+pub fn known_keys() -> Vec<String> {
+    // JSON keeps the keys that have no value, which TOML drops.
+    let recipe = serde_json::json!(Recipe::default());
+    let keys = |(name, value): (&String, &serde_json::Value)| match value.as_object() {
+        Some(table) => table.keys().map(|key| format!("{name}.{key}")).collect(),
+        None => vec![name.clone()],
+    };
+    recipe.as_object().into_iter().flatten().flat_map(keys).collect()
+}
+
+fn check_key(key: &str) -> Result<()> {
+    let known = known_keys();
+    if known.iter().any(|known| known == key) {
+        return Ok(());
+    }
+    let last = |key: &str| key.rsplit('.').next().unwrap_or_default().to_string();
+    let likeness =
+        |known: &str| strsim::jaro_winkler(known, key) + strsim::jaro_winkler(&last(known), &last(key));
+    let nearest = known.iter().max_by(|a, b| likeness(a).total_cmp(&likeness(b))).expect("recipes have keys");
+    bail!("the key `{key}` is unknown; the nearest known key is `{nearest}`")
+}
+
+fn to_recipe(settings: &Settings) -> Result<Recipe> {
+    let text: String = settings.iter().map(|(key, value)| format!("{key} = {value}\n")).collect();
+    serde_path_to_error::deserialize(toml::Deserializer::parse(&text)?)
+        .map_err(|error| anyhow!("`{}`: {}", error.path(), error.inner().message()))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn shipped_recipes_load_with_or_without_their_suffix() {
+        for (name, _) in SHIPPED {
+            assert_eq!(load(name, &[]).unwrap(), load(&format!("{name}.toml"), &[]).unwrap());
+        }
+    }
+
+    #[test]
+    fn a_change_replaces_the_other_way_of_saying_it() {
+        let recipe =
+            load("llama3-8b", &["train.epochs=1".into(), "mute.layers=[3]".into(), "model=a/b".into()])
+                .unwrap();
+        assert_eq!(
+            (recipe.train.epochs, recipe.train.steps, recipe.mute.count, &*recipe.model),
+            (Some(1), None, None, "a/b")
+        );
+    }
+
+    #[test]
+    fn mistakes_name_their_key() {
+        for (change, expected) in [
+            ("train.learning_rte=1", "nearest known key is `train.learning_rate`"),
+            ("rank=8", "nearest known key is `lora.rank`"),
+            ("train.batch_size=many", "`train.batch_size`: invalid type"),
+            ("train.batch_size=0", "`train.batch_size` must be at least 1"),
+            ("train.schedule=linear", "expected `constant` or `cosine`"),
+            ("mute.lambda=nan", "`mute.lambda` must be a number"),
+            ("loss.margin=[1, 2, 3]", "`loss.margin`"),
+            ("prompt.with_context='{question}'", "must hold {context}"),
+        ] {
+            let message = format!("{:#}", load("starter", &[change.into()]).unwrap_err());
+            assert!(message.contains(expected), "{message}");
+        }
+    }
+
+    #[test]
+    fn every_key_is_documented() {
+        let page = include_str!("../../docs/recipes.md");
+        assert_eq!(known_keys().into_iter().find(|key| !page.contains(&format!("`{key}`"))), None);
+    }
+}

@@ -1,0 +1,93 @@
+//! The loss of a batch and its gradient, in passes that fit in memory.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+use itertools::Itertools;
+
+use super::loss::Loss;
+use crate::data::example::{Example, Exchange};
+use crate::data::forest::groups;
+use crate::kernels::autodiff::{Var, constant};
+use crate::kernels::{Kernels, Matrix};
+use crate::model::config::Site;
+use crate::model::decoder::Decoder;
+use crate::model::responses::{Reading, Responses};
+
+/// How a batch is divided. Neither division changes the result, beyond the order of sums.
+pub struct Division {
+    pub pass_tokens: usize,
+    /// See [`Plan`](crate::model::memory::Plan).
+    pub stretches: Vec<Range<usize>>,
+}
+
+pub struct Gradient<B: Kernels> {
+    /// The mean over the batch's rows of each of the loss's terms.
+    pub terms: Vec<f64>,
+    /// One for each of the adapter's matrices, in order.
+    pub matrices: Vec<Matrix<B>>,
+}
+
+type Sums<B> = BTreeMap<((usize, Site), usize), Matrix<B>>;
+
+pub fn gradient<B: Kernels, L: Loss>(
+    decoder: &Decoder<B>,
+    batch: &[&Example],
+    loss: &L,
+    progress: f64,
+    division: &Division,
+) -> Gradient<B> {
+    let rows = batch.iter().map(|example| loss.exchanges(example)).collect_vec();
+    let prompts = rows.iter().map(|exchanges| exchanges[0].prompt).collect_vec();
+    let besides_prompt =
+        |row: usize| rows[row].iter().map(Exchange::tokens).sum::<usize>() - prompts[row].len();
+    let (mut sums, mut terms) = (Sums::new(), Vec::new());
+    for group in groups(&prompts, besides_prompt, division.pass_tokens) {
+        let exchanges = group.iter().flat_map(|&row| &rows[row]).copied().collect_vec();
+        let responses = Responses::new(&exchanges, Reading::Before, &decoder.device);
+        backpropagate(decoder, &responses, &division.stretches, &mut sums, |nll| {
+            let share = loss.terms(nll.reshape([group.len(), rows[0].len()]), progress).sum_dim(0)
+                / batch.len() as f64;
+            terms.push(share.clone().inner());
+            share.narrow(1, 0, 1)
+        });
+    }
+    Gradient {
+        terms: Matrix::cat(terms, 0).sum_dim(0).into_data().iter().collect(),
+        matrices: sums.into_values().collect(),
+    }
+}
+
+/// Adds to `sums` the gradient of `objective`, a function of the responses' NLLs.
+fn backpropagate<B: Kernels>(
+    decoder: &Decoder<B>,
+    responses: &Responses<B>,
+    stretches: &[Range<usize>],
+    sums: &mut Sums<B>,
+    mut objective: impl FnMut(Var<B>) -> Var<B>,
+) {
+    let mut pass = decoder.pass(&responses.batch);
+    let mut inputs = vec![decoder.embed(&responses.batch)];
+    for (index, layers) in stretches[..stretches.len() - 1].iter().enumerate() {
+        inputs.push(decoder.run(inputs[index].clone(), layers.clone(), &mut pass));
+    }
+    let mut downstream: Option<Matrix<B>> = None;
+    for (layers, input) in stretches.iter().zip(inputs).rev() {
+        let tracked = decoder.tracked(layers.clone());
+        let input = input.set_require_grad(layers.start > 0);
+        let output = tracked.run(input.clone(), layers.clone(), &mut pass);
+        let mut gradients = match downstream {
+            None => objective(responses.nll(&tracked, &output)).backward(),
+            Some(downstream) => (output * constant(downstream)).sum().backward(),
+        };
+        downstream = input.grad_remove(&mut gradients);
+        for (&site, lora) in &tracked.loras {
+            for (factor, matrix) in [&lora.a, &lora.b].into_iter().enumerate() {
+                let Some(gradient) = matrix.grad_remove(&mut gradients) else { continue };
+                let sum =
+                    sums.remove(&(site, factor)).into_iter().fold(gradient, |gradient, sum| sum + gradient);
+                sums.insert((site, factor), sum);
+            }
+        }
+    }
+}

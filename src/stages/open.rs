@@ -1,0 +1,118 @@
+//! A model as a command names it: a Hub id, a model folder, an adapter folder or a run folder.
+
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+
+use crate::data::example::Encoder;
+use crate::data::prompt::{Prompt, Role};
+use crate::files;
+use crate::kernels::{Kernels, Precision, cpu::Cpu};
+use crate::model::adapter::Adapter;
+use crate::model::decoder::Decoder;
+use crate::model::files::ModelFiles;
+use crate::model::muting::Muting;
+use crate::model::peft;
+use crate::progress::note;
+use crate::run::checkpoint::Checkpoint;
+use crate::run::folder::{CHECKPOINT, IDENTITY, Identity, LAYERS};
+
+/// Beside an export: the prompt that it was trained with.
+pub const PROMPT: &str = "prompt.json";
+
+pub struct Model {
+    pub base: ModelFiles,
+    pub adapter: Option<Adapter<Cpu>>,
+    pub muting: Muting,
+    pub prompt: Prompt,
+}
+
+impl Model {
+    pub fn open(name: &str) -> Result<Self> {
+        let folder = Path::new(name);
+        if folder.join(IDENTITY).exists() {
+            return Self::of_run(folder);
+        }
+        let prompt = files::read_json_if_present(&folder.join(PROMPT))?.unwrap_or_default();
+        if !folder.join(peft::CONFIG).exists() {
+            return Ok(Self {
+                base: ModelFiles::open(name)?,
+                adapter: None,
+                muting: Muting::default(),
+                prompt,
+            });
+        }
+        let base = peft::Settings::load(folder)?
+            .base_model_name_or_path
+            .context("it is not set")
+            .and_then(|base| ModelFiles::open(&base));
+        let base = base.with_context(|| {
+            format!("cannot open the base_model_name_or_path of {}", folder.join(peft::CONFIG).display())
+        })?;
+        let (adapter, muting) = peft::read(folder, &base)?;
+        Ok(Self { base, adapter: Some(adapter), muting, prompt })
+    }
+
+    pub fn of_run(folder: &Path) -> Result<Self> {
+        ensure!(
+            folder.join(IDENTITY).exists(),
+            "{} is not a run folder: it has no {IDENTITY}",
+            folder.display()
+        );
+        let identity = Identity::load(folder)?;
+        ensure!(
+            folder.join(CHECKPOINT).exists(),
+            "{} has no checkpoint yet; run `parammute train` on it first",
+            folder.display()
+        );
+        let base = ModelFiles::open(&identity.recipe.model)
+            .with_context(|| format!("cannot open the base model of {}", folder.display()))?;
+        ensure!(
+            base.weights()?.fingerprint() == identity.weights,
+            "the weights of {} are not those that {} was trained on; put those back, or train again",
+            base.name,
+            folder.display()
+        );
+        let checkpoint = Checkpoint::load(&folder.join(CHECKPOINT), &base.config, &Default::default())?;
+        if !checkpoint.is_finished() {
+            note(format!(
+                "{} is unfinished; using its checkpoint of step {}",
+                folder.display(),
+                checkpoint.step
+            ));
+        }
+        Ok(Self {
+            base,
+            adapter: Some(checkpoint.adapter),
+            muting: files::read_json(&folder.join(LAYERS))?,
+            prompt: identity.recipe.prompt,
+        })
+    }
+
+    /// Replaces the layers or the λ that the model came with. New layers are silenced by default.
+    pub fn mute(&mut self, layers: Option<Vec<usize>>, lambda: Option<f64>) -> Result<()> {
+        let own = (!self.muting.layers.is_empty()).then_some(self.muting.lambda);
+        ensure!(
+            lambda.is_none() || layers.is_some() || own.is_some(),
+            "--lambda needs --mute, since this model brings no muted layers"
+        );
+        self.muting.lambda = lambda.or(own).unwrap_or(0.0);
+        if let Some(layers) = layers {
+            self.muting.layers = layers;
+        }
+        self.muting.check(&self.base.config)
+    }
+
+    pub fn decoder<B: Kernels>(&self, precision: Precision, device: &B::Device) -> Result<Decoder<B>> {
+        let decoder =
+            Decoder::load(&self.base.config, self.base.weights()?, precision, device)?.muted(&self.muting);
+        Ok(self
+            .adapter
+            .iter()
+            .fold(decoder, |decoder, adapter| decoder.adapted(&adapter.to(device)).for_inference()))
+    }
+
+    pub fn encoder(&self, role: Role) -> Encoder<'_> {
+        Encoder { chat: &self.base.chat, prompt: &self.prompt, role }
+    }
+}
