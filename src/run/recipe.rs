@@ -41,68 +41,88 @@ macro_rules! table {
     };
 }
 
-table!(Data {
-    train: Vec<String> = Vec::new(),
-    /// Left out, some of the training rows are held back for evaluation.
-    eval: Option<Vec<String>> = None,
-    limit: Option<usize> = None,
-    eval_limit: Option<usize> = None,
-    shuffle: bool = true,
-    max_tokens: usize = 1024,
-});
+table! {
+    Data {
+        train: Vec<String> = Vec::new(),
+        /// Left out, some of the training rows are held back for evaluation.
+        eval: Option<Vec<String>> = None,
+        limit: Option<usize> = None,
+        eval_limit: Option<usize> = None,
+        shuffle: bool = true,
+        max_tokens: usize = 1024,
+    }
+}
 
-table!(Locate {
-    labels: Labels = Labels::Answer,
-    rows: usize = 1000,
-    belief_prompt: String = "Answer in a few words.\nQ: {question}\nA: ".into(),
-    samples: usize = 5,
-    temperature: f64 = 0.7,
-    ratio: Ratio = Ratio::PerToken,
-    rule: Rule = Rule::Safe,
-    /// The depths that candidates lie between, as shares of the layers.
-    band: [f64; 2] = [0.59, 0.9],
-});
+table! {
+    Locate {
+        labels: Labels = Labels::Answer,
+        rows: usize = 1000,
+        belief_prompt: String = "Answer in a few words.\nQ: {question}\nA: ".into(),
+        samples: usize = 5,
+        temperature: f64 = 0.7,
+        ratio: Ratio = Ratio::PerToken,
+        rule: Rule = Rule::Safe,
+        /// The depths that candidates lie between, as shares of the layers.
+        band: [f64; 2] = [0.59, 0.9],
+    }
+}
 
-table!(Mute {
-    layers: Option<Vec<usize>> = None,
-    count: Option<usize> = None,
-    lambda: Option<f64> = None,
-    /// The damage that a model is taken to bear, in nats a token.
-    tolerance: f64 = 0.1,
-});
+table! {
+    Mute {
+        layers: Option<Vec<usize>> = None,
+        count: Option<usize> = None,
+        lambda: Option<f64> = None,
+        /// The damage that a model is taken to bear, in nats a token.
+        tolerance: f64 = 0.1,
+    }
+}
 
-table!(Lora {
-    rank: Option<usize> = None,
-    alpha: Option<f64> = None,
-    init: Option<String> = None,
-});
+table! {
+    Lora {
+        rank: Option<usize> = None,
+        alpha: Option<f64> = None,
+        init: Option<String> = None,
+    }
+}
 
-table!(Loss { alpha: f64 = 0.5, beta: f64 = 0.5, margin: [f64; 2] = [1.0, 5.0] });
+table! {
+    Loss {
+        alpha: f64 = 0.5,
+        beta: f64 = 0.5,
+        margin: [f64; 2] = [1.0, 5.0],
+    }
+}
 
-table!(Train {
-    batch_size: Option<usize> = None,
-    epochs: Option<usize> = None,
-    steps: Option<usize> = None,
-    learning_rate: Option<f64> = None,
-    schedule: Schedule = Schedule::Cosine,
-    /// The steps that the schedule spans, if that is more than are taken.
-    schedule_steps: Option<usize> = None,
-    warmup: f64 = 0.1,
-    weight_decay: f64 = 1e-5,
-    max_grad_norm: f64 = 1.0,
-    save_every: usize = 100,
-});
+table! {
+    Train {
+        batch_size: Option<usize> = None,
+        epochs: Option<usize> = None,
+        steps: Option<usize> = None,
+        learning_rate: Option<f64> = None,
+        schedule: Schedule = Schedule::Cosine,
+        /// The steps that the schedule spans, if that is more than are taken.
+        schedule_steps: Option<usize> = None,
+        warmup: f64 = 0.1,
+        weight_decay: f64 = 1e-5,
+        max_grad_norm: f64 = 1.0,
+        save_every: usize = 100,
+    }
+}
 
-table!(Eval {
-    max_new_tokens: usize = 32,
-    scoring: Scoring = Scoring::Standard,
-    role: Role = Role::User,
-    temperature: f64 = 0.0,
-});
+table! {
+    Eval {
+        max_new_tokens: usize = 32,
+        scoring: Scoring = Scoring::Standard,
+        role: Role = Role::User,
+        temperature: f64 = 0.0,
+    }
+}
 
-table!(Export {
-    formats: Vec<Format> = vec![Format::Adapter, Format::Merged],
-});
+table! {
+    Export {
+        formats: Vec<Format> = vec![Format::Adapter, Format::Merged],
+    }
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]

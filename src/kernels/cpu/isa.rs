@@ -40,11 +40,17 @@ pub fn instructions() -> &'static str {
     }
 }
 
+/// The bound makes the closure `FnOnce`; any other kind is called through a shim that is not inlined.
+#[inline(always)]
+pub fn dispatch<R>(body: impl FnOnce() -> R) -> R {
+    ISA.arch.dispatch(body)
+}
+
 /// Compiles a block of plain loops once for each instruction set, and runs the one in use.
 /// What the block calls must be `#[inline(always)]`, or it is left at the baseline instructions.
 macro_rules! vectorised {
     ($($body:tt)*) => {
-        $crate::kernels::cpu::isa::ISA.arch.dispatch(#[inline(always)] || { $($body)* })
+        $crate::kernels::cpu::isa::dispatch(#[inline(always)] || { $($body)* })
     };
 }
 pub(super) use vectorised;

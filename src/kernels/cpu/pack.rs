@@ -38,7 +38,12 @@ pub enum Right<'a> {
     Transposed(View<'a>),
 }
 
-impl Right<'_> {
+impl<'a> Right<'a> {
+    pub fn view(self) -> View<'a> {
+        let (Self::Plain(view) | Self::Transposed(view)) = self;
+        view
+    }
+
     pub fn depth(&self) -> usize {
         match self {
             Self::Plain(view) => view.rows,
@@ -118,13 +123,13 @@ fn converted<'a, E: Operand>(view: View<'a>, buffer: &'a mut Vec<Line>) -> View<
 /// Fills `words` with one step of `view`, from column `first` on. A missing last row is zero.
 #[inline(always)]
 fn interleave<E: Operand>(view: View, step: usize, first: usize, words: &mut [u32]) {
-    let row = |offset| &view.row::<E>(step * E::PER_WORD + offset)[first..];
+    let row = &view.row::<E>(step * E::PER_WORD)[first..];
     if E::PER_WORD == 1 {
-        words.iter_mut().zip(row(0)).for_each(|(word, value)| *word = value.widen().to_bits());
+        words.iter_mut().zip(row).for_each(|(word, value)| *word = value.widen().to_bits());
     } else if 2 * step + 1 == view.rows {
-        words.iter_mut().zip(row(0)).for_each(|(word, low)| *word = low.widen().to_bits() >> 16);
+        words.iter_mut().zip(row).for_each(|(word, low)| *word = low.widen().to_bits() >> 16);
     } else {
-        for (word, (low, high)) in words.iter_mut().zip(row(0).iter().zip(row(1))) {
+        for (word, (low, high)) in words.iter_mut().zip(row.iter().zip(&view.row::<E>(2 * step + 1)[first..])) {
             *word = low.widen().to_bits() >> 16 | high.widen().to_bits();
         }
     }

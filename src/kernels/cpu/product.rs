@@ -17,6 +17,7 @@ fn knob(name: &str, default: usize) -> usize {
 /// A block's packed operand and its sums share a core's L2 cache.
 static BLOCK_ROWS: std::sync::LazyLock<usize> = std::sync::LazyLock::new(|| knob("MC", 516));
 static BLOCK_PANELS: std::sync::LazyLock<usize> = std::sync::LazyLock::new(|| knob("NC", 3));
+static PREFETCH: std::sync::LazyLock<usize> = std::sync::LazyLock::new(|| knob("PF", 2));
 static BLOCK_STEPS: std::sync::LazyLock<usize> = std::sync::LazyLock::new(|| knob("KC", 512));
 
 /// A sum of products. A LoRA update is one more term of its weight's product, summed in the same
@@ -25,7 +26,7 @@ pub type Terms<'a, E> = Vec<(Left<'a, E>, Right<'a>)>;
 
 /// The part of the output that one thread computes at a time.
 struct Block<'a, E> {
-    terms: &'a Terms<'a, E>,
+    passes: &'a [Terms<'a, E>],
     rows: Range<usize>,
     /// Within its part of the output, which starts at column `offset`.
     columns: Range<usize>,
@@ -43,9 +44,11 @@ pub fn product<E: Operand, O: Operand>(
 ) -> Dense {
     let (rows, columns) = (parts[0][0].0.rows, parts.iter().map(|terms| terms[0].1.columns()).sum());
     let output = Output::<O>::new(rows, columns);
-    blocks(parts, rows, columns).into_par_iter().with_max_len(1).for_each(|block| {
+    let parts: Vec<_> = parts.iter().map(passes).collect();
+ let blocks = blocks(&parts, rows, columns);
+ blocks.par_iter().enumerate().with_max_len(1).for_each(|(index, block)| {
         let (column, width) = (block.offset + block.columns.start, block.columns.len());
-        block.compute(live, |rows, sums, stride| {
+        block.compute(blocks.get(index + 1), live, |rows, sums, stride| {
             vectorised! {
                 for (row, sums) in rows.zip(sums.chunks_mut(stride)) {
                     finish(row, column, &mut sums[..width]);
@@ -67,7 +70,7 @@ pub fn pieces(range: Range<usize>, size: usize) -> impl Iterator<Item = Range<us
 }
 
 /// Blocks come row range by row range, so a thread tends to keep its tokens from kernel to kernel.
-fn blocks<'a, E: Operand>(parts: &'a [Terms<'a, E>], rows: usize, columns: usize) -> Vec<Block<'a, E>> {
+fn blocks<'a, E: Operand>(parts: &'a [Vec<Terms<'a, E>>], rows: usize, columns: usize) -> Vec<Block<'a, E>> {
     // Each range of rows packs the right operand again, which a short one cannot pay for.
     const ROWS_WORTH_PACKING: usize = 192;
     let threads = rayon::current_num_threads();
@@ -81,10 +84,8 @@ fn blocks<'a, E: Operand>(parts: &'a [Terms<'a, E>], rows: usize, columns: usize
     let mut blocks = Vec::new();
     for rows in pieces(0..rows, height) {
         let mut offset = 0;
-        for terms in parts {
-            let part = terms[0].1.columns();
-            blocks.extend(pieces(0..part, width).map(|columns| Block {
-                terms,
+        for passes in parts { let part = passes[0][0].1.columns();
+            blocks.extend(pieces(0..part, width).map(|columns| Block { passes,
                 rows: rows.clone(),
                 columns,
                 offset,
@@ -96,34 +97,62 @@ fn blocks<'a, E: Operand>(parts: &'a [Terms<'a, E>], rows: usize, columns: usize
 }
 
 thread_local! {
-    static SCRATCH: RefCell<(Panels, Vec<Line>)> = RefCell::default();
+    static SCRATCH: RefCell<(Vec<Panels>, Vec<Line>)> = RefCell::default();
 }
 
-impl<E: Operand> Block<'_, E> {
+/// Cuts a sum of products by depth into passes whose packed operands fit the cache together.
+fn passes<'a, E: Operand>(terms: &Terms<'a, E>) -> Vec<Terms<'a, E>> {
+    let total: usize = terms.iter().map(|(left, _)| left.depth).sum();
+    let size = total.div_ceil(total.div_ceil(*BLOCK_STEPS * E::PER_WORD));
+    let (mut passes, mut room) = (Vec::<Terms<E>>::new(), 0);
+    for (left, right) in terms {
+        let mut start = 0;
+        while start < left.depth {
+            if room == 0 {
+                passes.push(Vec::new());
+                room = size;
+            }
+            let depth = start..left.depth.min(start + room.next_multiple_of(64));
+            (start, room) = (depth.end, room.saturating_sub(depth.len()));
+            let pass = passes.last_mut().expect("just pushed");
+            pass.push((left.part(0..left.rows, depth.clone()), right.part(depth, 0..right.columns())));
+        }
+    }
+    passes
+}
+
+impl<'a, E: Operand> Block<'a, E> {
+    fn operands(&self, pass: usize) -> impl Iterator<Item = Right<'a>> {
+        self.passes[pass].iter().map(|(left, right)| right.part(0..left.depth, self.columns.clone()))
+    }
+
     /// Hands each tile of rows to `done` while its sums are still in the nearest cache.
-    fn compute(&self, live: Option<&[bool]>, done: impl Fn(Range<usize>, &mut [f32], usize)) {
-        let passes: Vec<_> = (self.terms.iter())
-            .flat_map(|&(left, right)| {
-                let size =
-                    left.depth.div_ceil(left.depth.div_ceil(*BLOCK_STEPS * E::PER_WORD)).next_multiple_of(32);
-                pieces(0..left.depth, size).map(move |depth| (left, right, depth))
-            })
-            .collect();
+    /// Meanwhile it fetches what will be packed next, in the end for the block `next`.
+    fn compute(&self, next: Option<&Self>, live: Option<&[bool]>, done: impl Fn(Range<usize>, &mut [f32], usize)) {
         let stride = self.columns.len().next_multiple_of(PANEL);
+        let tiles = self.rows.len().div_ceil(TILE_ROWS);
+        // Sums are kept only from pass to pass.
+        let kept = if self.passes.len() > 1 { tiles } else { 1 };
         SCRATCH.with_borrow_mut(|(panels, sums)| {
-            let sums = Line::room::<f32>(sums, self.rows.len().next_multiple_of(TILE_ROWS) * stride);
-            for (pass, (left, right, depth)) in passes.iter().enumerate() {
-                panels.pack::<E>(right.part(depth.clone(), self.columns.clone()));
-                for (rows, values) in
-                    pieces(self.rows.clone(), TILE_ROWS).zip(sums.chunks_mut(TILE_ROWS * stride))
-                {
+            let sums = Line::room::<f32>(sums, kept * TILE_ROWS * stride);
+            for (pass, terms) in self.passes.iter().enumerate() {
+                let is_last = pass + 1 == self.passes.len();
+                let ahead = if is_last { next.map(|next| (next, 0)) } else { Some((self, pass + 1)) };
+                let ahead: Vec<_> = ahead.into_iter().flat_map(|(block, pass)| block.operands(pass)).collect();
+                panels.resize_with(panels.len().max(terms.len()), Panels::default);
+                panels.iter_mut().zip(self.operands(pass)).for_each(|(panels, right)| panels.pack::<E>(right));
+                for (tile, rows) in pieces(self.rows.clone(), TILE_ROWS).enumerate() {
+                    if tiles >= *PREFETCH { ahead.iter().for_each(|right| right.view().prefetch(tile, tiles)); }
+                    let values = &mut sums[tile % kept * TILE_ROWS * stride..][..TILE_ROWS * stride];
                     if live.is_none_or(|live| live[rows.clone()].contains(&true)) {
-                        let sums = Sums { values, stride, add: pass > 0 };
-                        multiply(left.part(rows.clone(), depth.clone()), panels, stride, sums);
-                    } else if pass == 0 {
+                        for (term, ((left, _), panels)) in terms.iter().zip(&*panels).enumerate() {
+                            let sums = Sums { values, stride, add: pass + term > 0 };
+                            multiply(left.part(rows.clone(), 0..left.depth), panels, stride, sums);
+                        }
+                    } else {
                         values.fill(0.0);
                     }
-                    if pass + 1 == passes.len() {
+                    if is_last {
                         done(rows, values, stride);
                     }
                 }

@@ -99,6 +99,20 @@ impl<'a> View<'a> {
         bytemuck::cast_slice(self.row_bytes(row))
     }
 
+    /// Starts to bring the `share`-th of `shares` equal parts of this view into the L2 cache.
+    pub fn prefetch(&self, share: usize, shares: usize) {
+        for row in self.rows * share / shares..self.rows * (share + 1) / shares {
+            let row = self.row_bytes(row);
+            for _byte in row.iter().step_by(64).chain(row.last()) {
+                #[cfg(target_arch = "x86_64")]
+                // SAFETY: every x86-64 has this instruction, and it changes nothing.
+                unsafe {
+                    std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T1 }>(std::ptr::from_ref(_byte).cast());
+                }
+            }
+        }
+    }
+
     /// Copies a row, converting it to `E`.
     #[inline(always)]
     pub fn read_row<E: Operand>(&self, row: usize, target: &mut [E]) {
