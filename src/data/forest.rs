@@ -29,7 +29,7 @@ pub struct Batch {
     pub output_spans: Arc<[Span]>,
 }
 
-fn shared_length(a: &[u32], b: &[u32]) -> usize {
+pub fn shared_length(a: &[u32], b: &[u32]) -> usize {
     a.iter().zip(b).take_while(|(a, b)| a == b).count()
 }
 

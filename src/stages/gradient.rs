@@ -6,8 +6,8 @@ use std::ops::Range;
 use itertools::Itertools;
 
 use super::loss::Loss;
-use crate::data::example::{Example, Exchange};
-use crate::data::forest::groups;
+use crate::data::example::Example;
+use crate::data::forest::{groups, shared_length};
 use crate::kernels::autodiff::{Var, constant};
 use crate::kernels::{Kernels, Matrix};
 use crate::model::config::Site;
@@ -39,8 +39,9 @@ pub fn gradient<B: Kernels, L: Loss>(
 ) -> Gradient<B> {
     let rows = batch.iter().map(|example| loss.exchanges(example)).collect_vec();
     let prompts = rows.iter().map(|exchanges| exchanges[0].prompt).collect_vec();
-    let besides_prompt =
-        |row: usize| rows[row].iter().map(Exchange::tokens).sum::<usize>() - prompts[row].len();
+    let besides_prompt = |row: usize| {
+        rows[row].iter().map(|each| each.tokens() - shared_length(each.prompt, prompts[row])).sum()
+    };
     let (mut sums, mut terms) = (Sums::new(), Vec::new());
     for group in groups(&prompts, besides_prompt, division.pass_tokens) {
         let exchanges = group.iter().flat_map(|&row| &rows[row]).copied().collect_vec();

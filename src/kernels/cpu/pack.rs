@@ -129,7 +129,8 @@ fn interleave<E: Operand>(view: View, step: usize, first: usize, words: &mut [u3
     } else if 2 * step + 1 == view.rows {
         words.iter_mut().zip(row).for_each(|(word, low)| *word = low.widen().to_bits() >> 16);
     } else {
-        for (word, (low, high)) in words.iter_mut().zip(row.iter().zip(&view.row::<E>(2 * step + 1)[first..])) {
+        for (word, (low, high)) in words.iter_mut().zip(row.iter().zip(&view.row::<E>(2 * step + 1)[first..]))
+        {
             *word = low.widen().to_bits() >> 16 | high.widen().to_bits();
         }
     }

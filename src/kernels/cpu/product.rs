@@ -18,6 +18,8 @@ fn knob(name: &str, default: usize) -> usize {
 static BLOCK_ROWS: std::sync::LazyLock<usize> = std::sync::LazyLock::new(|| knob("MC", 516));
 static BLOCK_PANELS: std::sync::LazyLock<usize> = std::sync::LazyLock::new(|| knob("NC", 3));
 static PREFETCH: std::sync::LazyLock<usize> = std::sync::LazyLock::new(|| knob("PF", 2));
+static SPLIT: std::sync::LazyLock<usize> = std::sync::LazyLock::new(|| knob("SP", 1));
+static PER: std::sync::LazyLock<usize> = std::sync::LazyLock::new(|| knob("PER", 4));
 static BLOCK_STEPS: std::sync::LazyLock<usize> = std::sync::LazyLock::new(|| knob("KC", 512));
 
 /// A sum of products. A LoRA update is one more term of its weight's product, summed in the same
@@ -45,8 +47,8 @@ pub fn product<E: Operand, O: Operand>(
     let (rows, columns) = (parts[0][0].0.rows, parts.iter().map(|terms| terms[0].1.columns()).sum());
     let output = Output::<O>::new(rows, columns);
     let parts: Vec<_> = parts.iter().map(passes).collect();
- let blocks = blocks(&parts, rows, columns);
- blocks.par_iter().enumerate().with_max_len(1).for_each(|(index, block)| {
+    let blocks = blocks(&parts, rows, columns);
+    blocks.par_iter().enumerate().with_max_len(1).for_each(|(index, block)| {
         let (column, width) = (block.offset + block.columns.start, block.columns.len());
         block.compute(blocks.get(index + 1), live, |rows, sums, stride| {
             vectorised! {
@@ -75,17 +77,23 @@ fn blocks<'a, E: Operand>(parts: &'a [Vec<Terms<'a, E>>], rows: usize, columns: 
     const ROWS_WORTH_PACKING: usize = 192;
     let threads = rayon::current_num_threads();
     let panels = columns.div_ceil(PANEL);
-    let ranges = rows.div_ceil(*BLOCK_ROWS).next_multiple_of(threads).min(rows.div_ceil(ROWS_WORTH_PACKING));
+    let ranges = rows
+        .div_ceil(*BLOCK_ROWS)
+        .next_multiple_of(if *SPLIT == 1 || panels < *SPLIT { threads } else { 1 })
+        .min(rows.div_ceil(ROWS_WORTH_PACKING));
     let ranges = if panels < threads { ranges.max(threads / panels) } else { ranges };
     let height = rows.div_ceil(ranges).next_multiple_of(TILE_ROWS);
     let even = ranges.is_multiple_of(threads);
     let width =
-        if even { *BLOCK_PANELS } else { (panels * ranges / (4 * threads)).clamp(1, *BLOCK_PANELS) } * PANEL;
+        if even { *BLOCK_PANELS } else { (panels * ranges / (*PER * threads)).clamp(1, *BLOCK_PANELS) }
+            * PANEL;
     let mut blocks = Vec::new();
     for rows in pieces(0..rows, height) {
         let mut offset = 0;
-        for passes in parts { let part = passes[0][0].1.columns();
-            blocks.extend(pieces(0..part, width).map(|columns| Block { passes,
+        for passes in parts {
+            let part = passes[0][0].1.columns();
+            blocks.extend(pieces(0..part, width).map(|columns| Block {
+                passes,
                 rows: rows.clone(),
                 columns,
                 offset,
@@ -128,7 +136,12 @@ impl<'a, E: Operand> Block<'a, E> {
 
     /// Hands each tile of rows to `done` while its sums are still in the nearest cache.
     /// Meanwhile it fetches what will be packed next, in the end for the block `next`.
-    fn compute(&self, next: Option<&Self>, live: Option<&[bool]>, done: impl Fn(Range<usize>, &mut [f32], usize)) {
+    fn compute(
+        &self,
+        next: Option<&Self>,
+        live: Option<&[bool]>,
+        done: impl Fn(Range<usize>, &mut [f32], usize),
+    ) {
         let stride = self.columns.len().next_multiple_of(PANEL);
         let tiles = self.rows.len().div_ceil(TILE_ROWS);
         // Sums are kept only from pass to pass.
@@ -138,11 +151,17 @@ impl<'a, E: Operand> Block<'a, E> {
             for (pass, terms) in self.passes.iter().enumerate() {
                 let is_last = pass + 1 == self.passes.len();
                 let ahead = if is_last { next.map(|next| (next, 0)) } else { Some((self, pass + 1)) };
-                let ahead: Vec<_> = ahead.into_iter().flat_map(|(block, pass)| block.operands(pass)).collect();
+                let ahead: Vec<_> =
+                    ahead.into_iter().flat_map(|(block, pass)| block.operands(pass)).collect();
                 panels.resize_with(panels.len().max(terms.len()), Panels::default);
-                panels.iter_mut().zip(self.operands(pass)).for_each(|(panels, right)| panels.pack::<E>(right));
+                panels
+                    .iter_mut()
+                    .zip(self.operands(pass))
+                    .for_each(|(panels, right)| panels.pack::<E>(right));
                 for (tile, rows) in pieces(self.rows.clone(), TILE_ROWS).enumerate() {
-                    if tiles >= *PREFETCH { ahead.iter().for_each(|right| right.view().prefetch(tile, tiles)); }
+                    if tiles >= *PREFETCH {
+                        ahead.iter().for_each(|right| right.view().prefetch(tile, tiles));
+                    }
                     let values = &mut sums[tile % kept * TILE_ROWS * stride..][..TILE_ROWS * stride];
                     if live.is_none_or(|live| live[rows.clone()].contains(&true)) {
                         for (term, ((left, _), panels)) in terms.iter().zip(&*panels).enumerate() {

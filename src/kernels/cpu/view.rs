@@ -107,7 +107,9 @@ impl<'a> View<'a> {
                 #[cfg(target_arch = "x86_64")]
                 // SAFETY: every x86-64 has this instruction, and it changes nothing.
                 unsafe {
-                    std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T1 }>(std::ptr::from_ref(_byte).cast());
+                    std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T1 }>(
+                        std::ptr::from_ref(_byte).cast(),
+                    );
                 }
             }
         }

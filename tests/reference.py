@@ -1,0 +1,87 @@
+"""What transformers, PEFT and the peer say."""
+
+import contextlib
+import io
+import json
+from unittest import mock
+
+import peer as peer_module
+import peft
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def peer(*args):
+    with mock.patch("sys.argv", ["peer", *map(str, args)]), contextlib.redirect_stdout(io.StringIO()) as out:
+        peer_module.main()
+    return json.loads(out.getvalue().splitlines()[-1])
+
+
+def load(model, adapter=None, dtype=torch.float32):
+    model = AutoModelForCausalLM.from_pretrained(model, dtype=dtype)
+    return peft.PeftModel.from_pretrained(model, adapter, is_trainable=True).eval() if adapter else model
+
+
+def make_adapter(model, folder, spread=0.05, **options):
+    """A PEFT adapter in which every matrix matters."""
+    torch.manual_seed(1)
+    config = peft.LoraConfig(
+        **{"r": 5, "lora_alpha": 8, "target_modules": peer_module.PROJECTIONS, **options}
+    )
+    model = peft.get_peft_model(load(model), config)
+    for name, parameter in model.named_parameters():
+        if "lora_B" in name or "magnitude" in name:
+            parameter.data += spread * torch.randn_like(parameter)
+    model.save_pretrained(folder)
+    return folder
+
+
+def tokenizer_of(model):
+    return AutoTokenizer.from_pretrained(model)
+
+
+def prompt_ids(tokenizer, row, with_context=True):
+    if tokenizer.chat_template:
+        return peer_module.prompt_ids(tokenizer, row, with_context)
+    return tokenizer.encode((row["context"] + "\n" if with_context else "") + f"Q: {row['question']}\nA: ")
+
+
+@torch.no_grad()
+def logits_error(model, inspected):
+    """The largest difference between the model's logits and those that `inspect` printed."""
+    errors = []
+    for row in inspected:
+        logits = model(torch.tensor([row["prompt"] + row["answer"]])).logits[0, len(row["prompt"]) - 1 :]
+        errors.append((logits.flatten() - torch.tensor(row["logits"])).abs().max())
+    return float(torch.stack(errors).max())
+
+
+def loss(model, tokenizer, rows):
+    """ParamMute's loss at α = β = 0.5 and γ = 1."""
+
+    def nll(row, with_context):
+        prompt = prompt_ids(tokenizer, row, with_context)
+        answer = peer_module.answer_ids(tokenizer, row["answers"][0])
+        return model(
+            torch.tensor([prompt + answer]), labels=torch.tensor([[-100] * len(prompt) + answer])
+        ).loss
+
+    kat, closed = (torch.stack([nll(row, with_context) for row in rows]) for with_context in (True, False))
+    return (0.5 * kat + 0.5 * torch.relu(1 + kat - closed)).mean()
+
+
+def gradients(model, tokenizer, rows):
+    """By the names that a saved adapter gives its tensors."""
+    loss(model, tokenizer, rows).backward()
+    return {name.replace(".default", ""): p.grad for name, p in model.named_parameters() if p.requires_grad}
+
+
+@torch.no_grad()
+def answers(model, tokenizer, rows, **options):
+    def answer(ids):
+        tokens = model.generate(input_ids=torch.tensor([ids]), do_sample=False, max_new_tokens=32, **options)
+        return tokenizer.decode(tokens[0, len(ids) :], skip_special_tokens=True).strip()
+
+    return [answer(prompt_ids(tokenizer, row)) for row in rows]

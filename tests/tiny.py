@@ -1,0 +1,121 @@
+"""Tiny random checkpoints of each family, saved by transformers."""
+
+import json
+from pathlib import Path
+
+import torch
+import transformers as hf
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
+
+ROOT = Path(__file__).parent.parent
+ROWS = [json.loads(line) for line in (ROOT / "datasets/starter-train.jsonl").open(encoding="utf-8")]
+SHAPE = {
+    "hidden_size": 48,
+    "intermediate_size": 100,
+    "num_hidden_layers": 6,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "initializer_range": 0.15,
+    "max_position_embeddings": 512,
+}
+
+HEADERS = """{{- bos_token }}
+{%- for message in messages %}
+    {{- '<|start_header_id|>' + message['role'] + '<|end_header_id|>\\n\\n' }}
+    {{- message['content'] | trim + '<|eot_id|>' }}
+{%- endfor %}
+{%- if add_generation_prompt %}{{ '<|start_header_id|>assistant<|end_header_id|>\\n\\n' }}{% endif %}"""
+CHATML = """{% for message in messages %}
+<|im_start|>{{ message.role }}
+{{ message.content }}<|im_end|>
+{% endfor %}
+{% if add_generation_prompt %}
+<|im_start|>assistant
+{% endif %}"""
+
+
+def trained(pre_tokenizer, decoder, specials, alphabet):
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizer, decoder
+    trainer = trainers.BpeTrainer(
+        vocab_size=900, special_tokens=specials, initial_alphabet=alphabet, show_progress=False
+    )
+    tokenizer.train_from_iterator((row["context"] for row in ROWS), trainer)
+    # The template of such a model adds the start token too.
+    tokenizer.post_processor = processors.TemplateProcessing(
+        f"{specials[0]} $A", special_tokens=[(specials[0], 0)]
+    )
+    return tokenizer
+
+
+def byte_level(specials):
+    level = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    return trained(level, decoders.ByteLevel(), specials, level.alphabet())
+
+
+def save(folder, config, tokenizer, dtype, **options):
+    torch.manual_seed(0)
+    model = hf.AutoModelForCausalLM.from_config(config)
+    for name, parameter in model.named_parameters():
+        if "norm" in name or name.endswith("bias"):
+            parameter.data += 0.2 * torch.randn_like(parameter)
+    model.to(dtype).save_pretrained(folder, **options)
+    tokenizer.save_pretrained(folder)
+
+
+def llama3(folder):
+    """Llama 3.1's RoPE scaling and several end tokens; untied, sharded, bf16."""
+    specials = [
+        "<|begin_of_text|>",
+        "<|end_of_text|>",
+        "<|eot_id|>",
+        "<|start_header_id|>",
+        "<|end_header_id|>",
+    ]
+    core = byte_level(specials)
+    core.enable_truncation(20)
+    tokenizer = hf.PreTrainedTokenizerFast(
+        tokenizer_object=core, bos_token=specials[0], eos_token=specials[2], chat_template=HEADERS
+    )
+    rope = {
+        "rope_type": "llama3",
+        "rope_theta": 5000.0,
+        "factor": 8.0,
+        "low_freq_factor": 1.0,
+        "high_freq_factor": 4.0,
+        "original_max_position_embeddings": 64,
+    }
+    config = hf.LlamaConfig(
+        vocab_size=900, rope_parameters=rope, head_dim=20, bos_token_id=0, eos_token_id=[1, 2], **SHAPE
+    )
+    save(folder, config, tokenizer, torch.bfloat16, max_shard_size="200KB")
+
+
+def qwen2(folder):
+    """Biased Q, K and V, a padded vocabulary, and a pad token that is the end token; tied, f32."""
+    bpe = json.loads(byte_level(["<|endoftext|>", "<|im_start|>", "<|im_end|>"]).to_str())["model"]
+    tokenizer = hf.Qwen2Tokenizer(
+        vocab=bpe["vocab"],
+        merges=[tuple(pair) for pair in bpe["merges"]],
+        eos_token="<|im_end|>",
+        pad_token="<|im_end|>",
+        chat_template=CHATML,
+    )
+    tokenizer.add_special_tokens({"additional_special_tokens": ["<|im_start|>"]})
+    tokenizer.add_tokens(["<tool_call>"])
+    config = hf.Qwen2Config(vocab_size=933, tie_word_embeddings=True, eos_token_id=2, **SHAPE)
+    save(folder, config, tokenizer, torch.float32)
+
+
+def bare(folder):
+    """No chat template, a SentencePiece-like tokenizer, every bias and linear RoPE scaling; f16."""
+    core = trained(pre_tokenizers.Metaspace(), decoders.Metaspace(), ["<s>", "</s>"], list("\n:?QA"))
+    tokenizer = hf.PreTrainedTokenizerFast(tokenizer_object=core, bos_token="<s>", eos_token="</s>")
+    rope = {"rope_type": "linear", "rope_theta": 10000.0, "factor": 2.0}
+    config = hf.LlamaConfig(
+        vocab_size=900, attention_bias=True, mlp_bias=True, rope_parameters=rope, eos_token_id=1, **SHAPE
+    )
+    save(folder, config, tokenizer, torch.float16)
+
+
+FAMILIES = {"llama3": llama3, "qwen2": qwen2, "bare": bare}
