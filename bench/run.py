@@ -207,8 +207,7 @@ class Bench:
 
     def full_size(self) -> None:
         rows = [row | {"context": row["context"] * 8} for row in read_rows(self.long, 2)]
-        settings = {
-            "model": c.made("8b"),
+        settings: dict[str, Any] = {"model": c.made("8b"),
             "data.train": [write_rows("full.jsonl", rows)],
             "mute.layers": list(range(19, 27)),
         }

@@ -8,6 +8,9 @@ import tiny
 
 RELEASE = tiny.ROOT / os.environ.get("CARGO_TARGET_DIR", "target") / "release"
 
+# Beliefs as the `taught` model can give them.
+BELIEF = {"locate.labels": "belief", "locate.belief_prompt": "\nQ: {question}\nA: ", "locate.temperature": 0.2}
+
 
 def read_lines(path):
     return [json.loads(line) for line in path.read_text(encoding="utf-8").splitlines()]

@@ -3,6 +3,7 @@
 import pytest
 import reference
 import torch
+from conftest import BELIEF
 from safetensors.torch import load_file, save_file
 from tiny import ROWS
 
@@ -26,11 +27,11 @@ def test_answer_labels_are_the_greedy_answers_judged(pm, taught):
 def test_rows_without_a_settled_belief_are_dropped(pm, taught):
     def kept(temperature):
         found = pm(
-            "locate", *pm.recipe(*taught, {"locate.labels": "belief", "locate.temperature": temperature})
+            "locate", *pm.recipe(*taught, BELIEF | {"locate.temperature": temperature})
         )
         return found["faithful_rows"] + found["unfaithful_rows"]
 
-    assert kept(0.8) < kept(0) == len(taught[1])
+    assert kept(0.2) < kept(0) == len(taught[1])
 
 
 @torch.no_grad()

@@ -87,7 +87,7 @@ TEMPLATE = """{%- if messages[0].role not in ['user', 'system'] %}{{ raise_excep
     {% if message.role == 'assistant' %}
         {%- generation %}{{ message.content + eos_token }}{% endgeneration -%}
     {% else %}
-{{ message.role.upper() }} {{ message.content.strip().split('\\n')[-2].replace('Q', 'R').lstrip('R') }}
+{{ message.role.upper() }} {{ message.content.strip().split('\\n')[0].replace('Q', 'R').lstrip('R') }}
     {% endif %}
 {% endfor %}
 {{ state.turns }}

@@ -6,7 +6,7 @@ import time
 
 import pytest
 import reference
-from conftest import read_lines
+from conftest import BELIEF, read_lines
 from safetensors.torch import load_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from tiny import ROOT, ROWS
@@ -123,7 +123,7 @@ def test_each_recipe_key_changes_the_result(pm, taught, models):
         "locate.band": [0.3, 1],
         "train.steps": 4,
     }
-    belief, pinned = {"locate.labels": "belief"}, {"mute.layers": [4]}
+    belief, pinned = BELIEF, {"mute.layers": [4]}
     changes = {
         "model": (models["qwen2"], pinned),
         "seed": 1,
@@ -136,14 +136,14 @@ def test_each_recipe_key_changes_the_result(pm, taught, models):
         "prompt.with_context": "{question} {context}",
         "prompt.closed_book": "{question}",
         "prompt.system": "Hi",
-        "locate.labels": "belief",
+        "locate.labels": ("belief", BELIEF | {"locate.labels": None}),
         "locate.rows": 120,
         "locate.ratio": "summed",
         "locate.rule": "unrestricted",
         "locate.band": [0.5, 1],
-        "locate.belief_prompt": ("Say: {question}", belief),
+        "locate.belief_prompt": ("\nQ: {question}!\nA: ", belief),
         "locate.samples": (1, belief),
-        "locate.temperature": (0.1, belief),
+        "locate.temperature": (0.05, belief),
         "mute.layers": [2],
         "mute.count": 2,
         "mute.lambda": 0.95,
@@ -169,7 +169,7 @@ def test_each_recipe_key_changes_the_result(pm, taught, models):
         "eval.temperature": 3,
         "export.formats": ["adapter"],
     }
-    documented = re.findall(r"^\| `([a-z_.]+)` \|", (ROOT / "docs/recipes.md").read_text(), re.MULTILINE)
+    documented = re.findall(r"^\| `([a-z_.]+)(?<!toml)` \|", (ROOT / "docs/recipes.md").read_text(), re.MULTILINE)
     # The test that kills a run covers `save_every`.
     assert set(documented) - set(changes) == {"train.save_every"}
     unchanged = outcome(pm, model, rows, base)

@@ -5,7 +5,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, bail};
 use serde_json::Value;
-use tokenizers::Tokenizer;
+use tokenizers::{Tokenizer, pre_tokenizers::byte_level::ByteLevel};
 
 use super::prompt::Message;
 use super::template::Template;
@@ -35,6 +35,11 @@ impl Chat {
         tokenizer.with_padding(None).with_truncation(None).map_err(|error| anyhow!(error))?;
         let json = |name| anyhow::Ok(files::read_json_if_present(&folder.join(name))?.unwrap_or(Value::Null));
         let settings = json("tokenizer_config.json")?;
+        // transformers 5 gives this class its own splitting, whatever tokenizer.json says.
+        if settings["tokenizer_class"].as_str().is_some_and(|class| class.starts_with("GPT2Tokenizer")) {
+            let splitting = ByteLevel::default().add_prefix_space(settings["add_prefix_space"] == true);
+            tokenizer.with_pre_tokenizer(Some(splitting));
+        }
         let named = named_tokens(&[&json("special_tokens_map.json")?, &settings]);
         let unusable = || format!("cannot use the chat template in {}", folder.display());
         let template = template_source(folder, &settings)?.map(|source| Template::new(&source, &named));

@@ -10,10 +10,10 @@ use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
 use super::job::Job;
-use super::label::answers;
 use crate::data::example::Exchange;
 use crate::kernels::Kernels;
 use crate::model::decoder::Decoder;
+use crate::model::generate::{Generation, Sampling};
 use crate::model::muting::Muting;
 use crate::model::responses::{Reader, Reading, Responses};
 use crate::progress::{self, note};
@@ -173,16 +173,20 @@ struct Gauge<'a, B: Kernels> {
 impl<'a, B: Kernels> Gauge<'a, B> {
     /// For mutings of layers from `first` on.
     fn new(job: &Job, decoder: &'a Decoder<B>, first: usize) -> Result<Self> {
-        let examples = job.sample.iter().take(ROWS).map(|(example, _)| *example);
-        let own = answers(job, decoder, examples.clone(), "Answering unmuted")?;
-        let own: Vec<_> = own.iter().map(|answer| job.base.chat.answer(answer)).try_collect()?;
-        // An answer that ran out of tokens did not end with the closing one.
-        let most = job.recipe.eval.max_new_tokens;
-        let exchanges = examples.zip(&own).map(|(index, own)| Exchange {
-            response: &own[..own.len().min(most)],
-            ..job.examples[index].open()
-        });
-        let exchanges = exchanges.collect_vec();
+        let prompts =
+            job.sample.iter().take(ROWS).map(|(index, _)| job.examples[*index].open().prompt).collect_vec();
+        let (chat, max_new_tokens) = (&job.base.chat, job.recipe.eval.max_new_tokens);
+        let task = progress::task("Answering unmuted", prompts.len(), "answers");
+        let mut own = Generation { max_new_tokens, stops: &chat.stops, task: &*task }.run(
+            decoder,
+            &prompts,
+            &Sampling::default(),
+        );
+        own.iter_mut()
+            .filter(|tokens| tokens.len() < max_new_tokens)
+            .for_each(|tokens| tokens.push(chat.closing));
+        let exchanges =
+            prompts.iter().zip(&own).map(|(prompt, response)| Exchange { prompt, response }).collect_vec();
         let batches = Responses::batches(decoder, &exchanges, Reading::Before);
         let readers = batches.map(|(_, responses)| Reader::new(decoder, responses, first)).collect_vec();
         Ok(Self {

@@ -20,18 +20,13 @@ use crate::run::recipe::Labels;
 pub fn label<B: Kernels>(job: &Job, decoder: &Decoder<B>) -> Result<Vec<(usize, Label)>> {
     let unlabelled = job.sample.iter().filter(|(_, row)| row.label.is_none()).collect_vec();
     let responses = match job.recipe.locate.labels {
-        Labels::Answer => answers(job, decoder, unlabelled.iter().map(|(example, _)| *example), "Labelling")?
-            .into_iter()
-            .map(Some)
-            .collect(),
+        Labels::Answer => answers(job, decoder, unlabelled.iter().map(|(example, _)| *example))?,
         Labels::Belief => beliefs(job, decoder, &unlabelled.iter().map(|(_, row)| row).collect_vec())?,
     };
-    let made =
-        unlabelled.iter().zip(responses).filter_map(|((example, row), response): (_, Option<String>)| {
-            response.map(|response| {
-                (*example, Label { is_faithful: mentions(&response, &row.answers), response })
-            })
-        });
+    let made = unlabelled.iter().zip(responses).filter_map(|((example, row), response)| {
+        response
+            .map(|response| (*example, Label { is_faithful: mentions(&response, &row.answers), response }))
+    });
     let brought = job.sample.iter().filter_map(|(example, row)| Some((*example, row.label.clone()?)));
     let labels = brought.chain(made).collect_vec();
     if labels.len() < job.sample.len() {
@@ -44,15 +39,14 @@ pub fn label<B: Kernels>(job: &Job, decoder: &Decoder<B>) -> Result<Vec<(usize, 
 }
 
 /// The model's greedy answers to these examples, with their context.
-pub fn answers<B: Kernels>(
+fn answers<B: Kernels>(
     job: &Job,
     decoder: &Decoder<B>,
     examples: impl Iterator<Item = usize>,
-    task: &str,
-) -> Result<Vec<String>> {
+) -> Result<Vec<Option<String>>> {
     let prompts = examples.map(|index| job.examples[index].open().prompt).collect_vec();
     let decoding = Decoding { max_new_tokens: job.recipe.eval.max_new_tokens, sampling: Sampling::default() };
-    respond(decoder, &job.base.chat, &prompts, decoding, task)
+    Ok(respond(decoder, &job.base.chat, &prompts, decoding, "Labelling")?.into_iter().map(Some).collect())
 }
 
 fn beliefs<B: Kernels>(job: &Job, decoder: &Decoder<B>, rows: &[&Row]) -> Result<Vec<Option<String>>> {

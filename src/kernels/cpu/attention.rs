@@ -11,7 +11,7 @@ use rayon::prelude::*;
 
 use super::Matrix;
 use super::isa::vectorised;
-use super::math::{Operand, convert, dot, exponentiate};
+use super::math::{LANES, Operand, convert, dot, exponentiate};
 use super::pack::{Left, Line, PANEL, Panels, Right};
 use super::product::pieces;
 use super::tile::{Sums, multiply};
@@ -137,12 +137,24 @@ fn times<'a, E: Operand>(
     values
 }
 
-/// Stores `scale · values`, and zeros after them.
+/// The first `visible` values of a row, and `filler` up to a whole vector, so that no loop over
+/// them ends in single steps.
 #[inline(always)]
-fn store_masked<E: Operand>(values: &[f32], scale: f32, target: &mut [E]) {
-    let (seen, unseen) = target.split_at_mut(values.len());
-    seen.iter_mut().zip(values).for_each(|(target, value)| *target = E::narrow(value * scale));
-    unseen.fill(E::default());
+fn padded(row: &mut [f32], visible: usize, filler: f32) -> &mut [f32] {
+    let row = &mut row[..visible.next_multiple_of(LANES)];
+    let last = row.last_chunk_mut::<LANES>().expect("a query sees itself");
+    let kept = ((visible - 1) % LANES) as u32;
+    for lane in 0..LANES {
+        last[lane] = if lane as u32 <= kept { last[lane] } else { filler };
+    }
+    row
+}
+
+/// Stores `scale` times the `visible` values, and zeros after them.
+#[inline(always)]
+fn store_masked<E: Operand>(values: &[f32], visible: usize, scale: f32, target: &mut [E]) {
+    target.iter_mut().zip(values).for_each(|(target, value)| *target = E::narrow(value * scale));
+    target[visible..].fill(E::default());
 }
 
 thread_local! {
@@ -155,6 +167,8 @@ pub fn forward<E: Operand>(qkv: Matrix, memory: Matrix, heads: Heads, spans: &[S
     tasks(heads, spans).into_par_iter().with_max_len(1).for_each(|task| {
         SCRATCH.with_borrow_mut(|([keys_across, values_down, ..], [queries, scores, weights, results, ..])| {
             let [keys, values] = task.keys_and_values(memory.view());
+            keys.prefetch(0, 1);
+            values.prefetch(0, 1);
             keys_across.pack::<E>(Right::Transposed(keys));
             values_down.pack::<E>(Right::Plain(values));
             for block in task.blocks() {
@@ -163,9 +177,10 @@ pub fn forward<E: Operand>(qkv: Matrix, memory: Matrix, heads: Heads, spans: &[S
                 let weights = Line::room::<E>(weights, scores.len());
                 vectorised! {
                     for (query, scores, weights) in izip!(0.., scores.chunks_mut(block.stride), weights.chunks_mut(block.stride)) {
-                        let scores = &mut scores[..task.visible(&block, query)];
+                        let visible = task.visible(&block, query);
+                        let scores = padded(scores, visible, f32::NEG_INFINITY);
                         let (total, _) = exponentiate(scores, task.scale());
-                        store_masked(scores, 1.0 / total, weights);
+                        store_masked(scores, visible, 1.0 / total, weights);
                     }
                 }
                 let weights = View::new(weights, block.stride).columns(0..block.keys);
@@ -233,12 +248,13 @@ fn task_backward<E: Operand>(task: &Task, qkv: View, dy: View, dq: &Output<E>) -
             vectorised! {
                 for query in 0..queries.rows {
                     let (start, visible) = (query * block.stride, task.visible(&block, query));
-                    let (scores, dweights) = (&mut scores[start..][..visible], &mut dweights[start..][..visible]);
+                    let scores = padded(&mut scores[start..], visible, f32::NEG_INFINITY);
+                    let dweights = padded(&mut dweights[start..], visible, 0.0);
                     let (total, _) = exponentiate(scores, task.scale());
                     let mean = dot(scores, dweights) / total;
                     dweights.iter_mut().zip(&*scores).for_each(|(dweight, score)| *dweight = (*dweight - mean) * score);
-                    store_masked(scores, 1.0 / total, &mut weights[start..][..block.stride]);
-                    store_masked(dweights, task.scale() / total, &mut dscores[start..][..block.stride]);
+                    store_masked(scores, visible, 1.0 / total, &mut weights[start..][..block.stride]);
+                    store_masked(dweights, visible, task.scale() / total, &mut dscores[start..][..block.stride]);
                 }
             }
             let [weights, dscores] = [weights, dscores].map(|values| View::new(values, block.stride).columns(0..block.keys));

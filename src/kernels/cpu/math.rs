@@ -68,7 +68,7 @@ pub fn sigmoid(x: f32) -> f32 {
 }
 
 /// Reductions keep this many partial results, whatever the instructions, so their order is fixed.
-const LANES: usize = 16;
+pub const LANES: usize = 16;
 
 #[inline(always)]
 fn reduce(

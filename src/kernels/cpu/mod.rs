@@ -42,10 +42,6 @@ impl Kernels for Cpu {
         if precision == Precision::Bf16 && isa::ISA.bf16 { DType::BF16 } else { DType::F32 }
     }
 
-    fn pass_tokens(_hidden: usize) -> usize {
-        std::env::var("PT").map_or(1024, |v| v.parse().unwrap())
-    }
-
     fn memory(_: &Self::Device) -> ByteSize {
         let Ok(mut system) = sysinfo::System::new() else { return ByteSize(u64::MAX) };
         system.refresh_memory();

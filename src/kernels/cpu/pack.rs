@@ -160,11 +160,15 @@ fn transpose_avx512(rows: [&[u8]; GROUP], panel: &mut [Line], first: usize) {
     use std::arch::x86_64::*;
     let low = _mm512_setr_epi32(0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23);
     let high = _mm512_add_epi32(low, _mm512_set1_epi32(8));
+    // The CPU does not foresee sixteen short streams, and generation is bound by this memory.
+    let next_group =
+        rows[1].as_ptr().addr().wrapping_sub(rows[0].as_ptr().addr()).wrapping_mul(GROUP) as isize;
     for (block, lines) in panel.chunks_mut(GROUP).enumerate() {
         let offset = block * 64;
         let present = u64::MAX >> (64 - (rows[0].len() - offset).min(64));
         let mut square = [_mm512_setzero_si512(); GROUP];
         for (vector, row) in square.iter_mut().zip(rows) {
+            _mm_prefetch::<_MM_HINT_T1>(row.as_ptr().wrapping_add(offset).wrapping_offset(next_group).cast());
             // SAFETY: the rows are equally long, and the mask stops at their end.
             *vector = unsafe { _mm512_maskz_loadu_epi8(present, row.as_ptr().add(offset).cast()) };
         }

@@ -11,16 +11,10 @@ use super::pack::{Left, Line, PANEL, Panels, Right};
 use super::tile::{Sums, TILE_ROWS, multiply};
 use super::view::{Dense, Output};
 
-fn knob(name: &str, default: usize) -> usize {
-    std::env::var(name).map_or(default, |v| v.parse().unwrap())
-}
-/// A block's packed operand and its sums share a core's L2 cache.
-static BLOCK_ROWS: std::sync::LazyLock<usize> = std::sync::LazyLock::new(|| knob("MC", 516));
-static BLOCK_PANELS: std::sync::LazyLock<usize> = std::sync::LazyLock::new(|| knob("NC", 3));
-static PREFETCH: std::sync::LazyLock<usize> = std::sync::LazyLock::new(|| knob("PF", 2));
-static SPLIT: std::sync::LazyLock<usize> = std::sync::LazyLock::new(|| knob("SP", 1));
-static PER: std::sync::LazyLock<usize> = std::sync::LazyLock::new(|| knob("PER", 4));
-static BLOCK_STEPS: std::sync::LazyLock<usize> = std::sync::LazyLock::new(|| knob("KC", 512));
+// A block's packed operand, the next one and the block's sums share a core's L2 cache.
+const BLOCK_ROWS: usize = 1056;
+const BLOCK_PANELS: usize = 2;
+const PASS_STEPS: usize = 576;
 
 /// A sum of products. A LoRA update is one more term of its weight's product, summed in the same
 /// pass over the output.
@@ -71,22 +65,15 @@ pub fn pieces(range: Range<usize>, size: usize) -> impl Iterator<Item = Range<us
     range.clone().step_by(size).map(move |start| start..range.end.min(start + size))
 }
 
-/// Blocks come row range by row range, so a thread tends to keep its tokens from kernel to kernel.
+/// Threads share a product by columns where there are enough, since each range of rows packs the
+/// right operand again.
 fn blocks<'a, E: Operand>(parts: &'a [Vec<Terms<'a, E>>], rows: usize, columns: usize) -> Vec<Block<'a, E>> {
-    // Each range of rows packs the right operand again, which a short one cannot pay for.
     const ROWS_WORTH_PACKING: usize = 192;
-    let threads = rayon::current_num_threads();
-    let panels = columns.div_ceil(PANEL);
-    let ranges = rows
-        .div_ceil(*BLOCK_ROWS)
-        .next_multiple_of(if *SPLIT == 1 || panels < *SPLIT { threads } else { 1 })
-        .min(rows.div_ceil(ROWS_WORTH_PACKING));
-    let ranges = if panels < threads { ranges.max(threads / panels) } else { ranges };
+    let (threads, panels) = (rayon::current_num_threads(), columns.div_ceil(PANEL));
+    let for_balance = (8 * threads).div_ceil(panels).min(threads).min(rows.div_ceil(ROWS_WORTH_PACKING));
+    let ranges = rows.div_ceil(BLOCK_ROWS).max(for_balance).max(threads / panels);
     let height = rows.div_ceil(ranges).next_multiple_of(TILE_ROWS);
-    let even = ranges.is_multiple_of(threads);
-    let width =
-        if even { *BLOCK_PANELS } else { (panels * ranges / (*PER * threads)).clamp(1, *BLOCK_PANELS) }
-            * PANEL;
+    let width = (panels * ranges / (4 * threads)).clamp(1, BLOCK_PANELS) * PANEL;
     let mut blocks = Vec::new();
     for rows in pieces(0..rows, height) {
         let mut offset = 0;
@@ -111,7 +98,7 @@ thread_local! {
 /// Cuts a sum of products by depth into passes whose packed operands fit the cache together.
 fn passes<'a, E: Operand>(terms: &Terms<'a, E>) -> Vec<Terms<'a, E>> {
     let total: usize = terms.iter().map(|(left, _)| left.depth).sum();
-    let size = total.div_ceil(total.div_ceil(*BLOCK_STEPS * E::PER_WORD));
+    let size = total.div_ceil(total.div_ceil(PASS_STEPS * E::PER_WORD));
     let (mut passes, mut room) = (Vec::<Terms<E>>::new(), 0);
     for (left, right) in terms {
         let mut start = 0;
@@ -159,7 +146,7 @@ impl<'a, E: Operand> Block<'a, E> {
                     .zip(self.operands(pass))
                     .for_each(|(panels, right)| panels.pack::<E>(right));
                 for (tile, rows) in pieces(self.rows.clone(), TILE_ROWS).enumerate() {
-                    if tiles >= *PREFETCH {
+                    if tiles > 1 {
                         ahead.iter().for_each(|right| right.view().prefetch(tile, tiles));
                     }
                     let values = &mut sums[tile % kept * TILE_ROWS * stride..][..TILE_ROWS * stride];
