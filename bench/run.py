@@ -78,9 +78,8 @@ class Bench:
             "; ".join(f"`{key}` {each.rate:.1f}, {each.mebibytes:.0f} MiB" for key, each in tried.items()),
         )
         if unit == "rows/s" and first.output:
-            print(
-                f"  the same answer in {sum(a == b for a, b in zip(first.output, tried[best].output))} of {len(first.output)} rows"
-            )
+            same = sum(a == b for a, b in zip(first.output, tried[best].output))
+            print(f"  the same answer in {same} of {len(first.output)} rows")
         return [result for result, _ in pairs]
 
     def training(self, name: str, job: Training, settings: list[str]) -> list[Result]:
@@ -165,12 +164,10 @@ class Bench:
     def scaling(self) -> None:
         for batch, steps in [(8, 6), (8, 60), (64, 2)]:
             result = c.train(Training(SMOL, self.short, SMOL_MUTED, batch, steps))
-            print(
-                f"{batch * steps} rows in batches of {batch}: {result.rate:.0f} tokens/s, {result.mebibytes:.0f} MiB"
-            )
+            print(f"{steps} steps of {batch} rows: {result.rate:.0f} tokens/s, {result.mebibytes:.0f} MiB")
 
     def peak(self) -> None:
-        """Counts the products that training cannot do without: shared prefixes once, no closed-book backward."""
+        """Counts only needed products: shared prefixes once, and no closed-book backward."""
         from tokenizers import Tokenizer
 
         subprocess.run(["cc", "-O2", HERE / "peak.c", "-o", WORK / "peak"], check=True)
@@ -201,13 +198,12 @@ class Bench:
             flops += sum(4 * frozen + 6 * lora + 29 * 12 * 576 * len(prefix) for prefix in opened)
             flops += len(prefixes(closed) - opened) * 2 * (frozen + lora)
         rate = flops / sum(step["seconds"] for step in steps[1:]) / 1e9
-        print(
-            f"training, 135M, short rows: {rate:.0f} GFLOP/s, {rate / peak:.0%} of the measured peak of {peak:.0f}"
-        )
+        print(f"train, 135M, short rows: {rate:.0f} GFLOP/s, {rate / peak:.0%} of the peak of {peak:.0f}")
 
     def full_size(self) -> None:
         rows = [row | {"context": row["context"] * 8} for row in read_rows(self.long, 2)]
-        settings: dict[str, Any] = {"model": c.made("8b"),
+        settings: dict[str, Any] = {
+            "model": c.made("8b"),
             "data.train": [write_rows("full.jsonl", rows)],
             "mute.layers": list(range(19, 27)),
         }
@@ -215,13 +211,13 @@ class Bench:
         start = time.perf_counter()
         _, mebibytes = c.run_recipe("train", settings, recipe="llama3-8b.toml")
         steps = ", ".join(f"{step['tokens']} tokens in {step['seconds']:.0f} s" for step in c.logged_steps())
-        print(
-            f"8B shape: {steps}; {time.perf_counter() - start:.0f} s with both exports, {mebibytes / 1024:.1f} GiB"
-        )
+        seconds = time.perf_counter() - start
+        print(f"8B shape: {steps}; {seconds:.0f} s with both exports, {mebibytes / 1024:.1f} GiB")
         shutil.rmtree(WORK / "run")
 
 
-CASES = "train-short train-long train-1b-short train-1b-long train-avx2 eval llama-cpp gaps ask scaling peak".split()
+CASES = ["train-short", "train-long", "train-1b-short", "train-1b-long", "train-avx2"]
+CASES += ["eval", "llama-cpp", "gaps", "ask", "scaling", "peak"]
 
 
 def main() -> None:

@@ -1,10 +1,13 @@
 //! Reading and writing files, with errors that name them. What is written appears whole or not at all.
 
-use std::io::Write;
+use std::fs::File;
+use std::io::{BufReader, Write};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, anyhow, bail};
+use rayon::prelude::*;
 use serde::{Serialize, de::DeserializeOwned};
+use xxhash_rust::xxh3::{Xxh3, xxh3_128};
 
 pub fn read_text(path: &Path) -> Result<String> {
     let bytes = std::fs::read(path).with_context(|| format!("cannot read {}", path.display()))?;
@@ -26,7 +29,7 @@ pub fn read_json_if_present<T: DeserializeOwned>(path: &Path) -> Result<Option<T
 }
 
 pub fn write(path: &Path, bytes: impl AsRef<[u8]>) -> Result<()> {
-    write_with(path, |draft| Ok(std::fs::File::create(draft)?.write_all(bytes.as_ref())?))
+    write_with(path, |draft| Ok(File::create(draft)?.write_all(bytes.as_ref())?))
 }
 
 pub fn write_json(path: &Path, value: &impl Serialize) -> Result<()> {
@@ -51,7 +54,7 @@ pub fn write_with<T>(path: &Path, fill: impl FnOnce(&Path) -> Result<T>) -> Resu
         let draft = drafts.path().join("draft");
         let result = fill(&draft)?;
         if draft.is_file() {
-            std::fs::File::options().write(true).open(&draft)?.sync_all()?;
+            File::options().write(true).open(&draft)?.sync_all()?;
         }
         std::fs::rename(draft, path)?;
         anyhow::Ok(result)
@@ -76,4 +79,26 @@ pub fn list(folder: &Path) -> Result<Vec<PathBuf>> {
     let mut paths: Vec<PathBuf> = entries.with_context(|| format!("cannot list {}", folder.display()))?;
     paths.sort();
     Ok(paths)
+}
+
+/// Fails unless files can be made in `folder`, which need not exist yet. Leaves nothing behind.
+pub fn check_writable(folder: &Path) -> Result<()> {
+    let absolute = std::path::absolute(folder)?;
+    let nearest = absolute.ancestors().find(|path| path.exists()).unwrap_or(&absolute);
+    tempfile::tempfile_in(nearest)
+        .map(drop)
+        .map_err(|error| anyhow!("cannot write to the folder {}: {}", folder.display(), error.kind()))
+}
+
+/// A hash of these files' contents. They are streamed, so none becomes resident.
+pub fn fingerprint(paths: &[PathBuf]) -> Result<String> {
+    let of_file = |path: &PathBuf| {
+        let mut hash = Xxh3::new();
+        let copied = File::open(path)
+            .and_then(|file| std::io::copy(&mut BufReader::with_capacity(1 << 18, file), &mut hash));
+        copied
+            .map(|_| hash.digest128().to_le_bytes())
+            .with_context(|| format!("cannot read {}", path.display()))
+    };
+    Ok(format!("{:032x}", xxh3_128(&paths.par_iter().map(of_file).collect::<Result<Vec<_>>>()?.concat())))
 }

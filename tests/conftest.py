@@ -9,7 +9,11 @@ import tiny
 RELEASE = tiny.ROOT / os.environ.get("CARGO_TARGET_DIR", "target") / "release"
 
 # Beliefs as the `taught` model can give them.
-BELIEF = {"locate.labels": "belief", "locate.belief_prompt": "\nQ: {question}\nA: ", "locate.temperature": 0.2}
+BELIEF = {
+    "locate.labels": "belief",
+    "locate.belief_prompt": "\nQ: {question}\nA: ",
+    "locate.temperature": 0.2,
+}
 
 
 def read_lines(path):

@@ -43,7 +43,7 @@ def test_other_weights_or_settings_under_the_same_path_give_fresh_answers(pm, mo
     shutil.rmtree(model)
     reference.make_adapter(models["qwen2"], model)
     expect_fresh()
-    (model / "prompt.json").write_text('{"system": "Be brief."}')
+    (model / "parammute.json").write_text('{"prompt": {"system": "Be brief."}}')
     expect_fresh()
 
 
@@ -79,5 +79,19 @@ def test_score_needs_only_answers_and_predictions(pm, scoring, conr):
 
 
 def test_impossible_mutings_are_refused(pm, model):
+    assert "not finite" in pm.error("ask", "--model", model, "--mute", 2, "--lambda", 1e39, "Why?")
     assert "0 to 5" in pm.error("ask", "--model", model, "--mute", 6, "Why?")
     assert "--mute" in pm.error("ask", "--model", model, "--lambda", 0.5, "Why?")
+
+
+def test_a_cached_hub_data_set_is_read_whole_or_by_file(pm, model):
+    repository = pm.folder / "home/hub/datasets--some--rows"
+    (repository / "snapshots/abc/test").mkdir(parents=True)
+    (repository / "refs").mkdir()
+    (repository / "refs/main").write_text("abc")
+    for name, count in [("a.jsonl", 2), ("test/b.jsonl", 3), ("README.md", 4)]:
+        shutil.copy(pm.rows(ROWS[:count]), repository / "snapshots/abc" / name)
+    pm.env = {"HF_HUB_CACHE": str(repository.parent), "HF_HUB_OFFLINE": "1"}
+    sources = ["hf://datasets/some/rows", "hf://datasets/some/rows/test/b.jsonl"]
+    sets = pm("eval", "--model", model, "--data", *sources)["sets"]
+    assert [(each["name"], each["rows"]) for each in sets] == [("a", 2), ("b", 3), ("b", 3)]

@@ -79,3 +79,4 @@ def test_a_runs_prompt_and_lambda_reach_its_exports(pm, model):
     )
     louder = pm.answers(run, ROWS[:4], "--lambda", 2)
     assert louder == pm.answers(run / "adapter", ROWS[:4], "--lambda", 2) != pm.answers(run, ROWS[:4])
+    assert "already mute layer 2" in pm.error("ask", "--model", run / "merged", "--lambda", 1, "Why?")

@@ -26,9 +26,7 @@ def test_answer_labels_are_the_greedy_answers_judged(pm, taught):
 
 def test_rows_without_a_settled_belief_are_dropped(pm, taught):
     def kept(temperature):
-        found = pm(
-            "locate", *pm.recipe(*taught, BELIEF | {"locate.temperature": temperature})
-        )
+        found = pm("locate", *pm.recipe(*taught, BELIEF | {"locate.temperature": temperature}))
         return found["faithful_rows"] + found["unfaithful_rows"]
 
     assert kept(0.2) < kept(0) == len(taught[1])

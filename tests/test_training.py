@@ -6,7 +6,7 @@ import time
 
 import pytest
 import reference
-from conftest import BELIEF, read_lines
+from conftest import BELIEF, edit_json, read_lines
 from safetensors.torch import load_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from tiny import ROOT, ROWS
@@ -80,6 +80,7 @@ def test_a_run_killed_in_its_second_epoch_ends_the_same(pm, model, precision):
         time.sleep(0.002)
     process.kill()
     process.communicate()
+    pm("export", run, "--format", "adapter", "--out", run / "adapter")  # Stale once the run goes on.
     pm.env = {"RAYON_NUM_THREADS": "3"}
     pm("train", *args, precision=precision)
     resumed = int(re.search(r"Resuming after step (\d+)", pm.stderr)[1])
@@ -169,7 +170,9 @@ def test_each_recipe_key_changes_the_result(pm, taught, models):
         "eval.temperature": 3,
         "export.formats": ["adapter"],
     }
-    documented = re.findall(r"^\| `([a-z_.]+)(?<!toml)` \|", (ROOT / "docs/recipes.md").read_text(), re.MULTILINE)
+    documented = re.findall(
+        r"^\| `([a-z_.]+)(?<!toml)` \|", (ROOT / "docs/recipes.md").read_text(), re.MULTILINE
+    )
     # The test that kills a run covers `save_every`.
     assert set(documented) - set(changes) == {"train.save_every"}
     unchanged = outcome(pm, model, rows, base)
@@ -211,9 +214,47 @@ def test_a_used_folder_refuses_other_settings_data_or_weights(pm, model, models)
     assert "the data" in pm.error("train", *args)
     data.write_text(original)
     shard = sorted(model.glob("*.safetensors"))[0]
-    shard.write_bytes(shard.read_bytes()[:-2] + b"\x00\x3f")
-    assert "weights have changed" in pm.error("train", *args)
-    assert "are not those" in pm.error("ask", "--model", args[-1], "Why?")
+    weights, config = bytearray(shard.read_bytes()), model / "config.json"
+    weights[len(weights) // 2] ^= 1
+    for path, changed in [(shard, weights), (config, config.read_bytes().replace(b"5000.0", b"6000.0"))]:
+        original = path.read_bytes()
+        path.write_bytes(changed)
+        assert "weights or config have changed" in pm.error("train", *args)
+        assert "are not those" in pm.error("ask", "--model", args[-1], "Why?")
+        path.write_bytes(original)
+
+    assert (
+        pm("train", *args, "--set", f"model={pm.copy(model)}", "--set", f"data.train={pm.rows(ROWS[:8])}")
+        == first
+    )
+    edit_json(args[-1] / "layers.json", layers=[1])
+    assert "undo the change" in pm.error("train", *args)
+
+
+def test_a_run_keeps_its_templates_date(pm, model):
+    model = pm.copy(model)
+    template = model / "chat_template.jinja"
+    template.write_text("{{ strftime_now('%d %b') }}" + template.read_text())
+    args = pm.recipe(model, ROWS[:8])
+    for zone in ["XXX+12", "XXX-14"]:
+        pm.env = {"TZ": zone}
+        pm("train", *args)
+    assert "already finished" in pm.stderr
+
+
+def test_a_run_that_failed_early_takes_its_remedy(pm, model):
+    args = pm.recipe(model, ROWS[:8], {"mute.layers": None})
+    for dry_run in [["--dry-run"], []]:
+        assert "pin `mute.layers`" in pm.error("train", *args, *dry_run)
+    assert pm("train", *args, "--set", "mute.layers=3")["layers"] == [3]
+
+
+def test_a_dry_run_finds_what_would_fail_later(pm, model):
+    unanswerable = pm.rows([ROWS[0] | {"question": "Why? " * 600}])
+    assert "row 1" in pm.error(
+        "train", *pm.recipe(model, ROWS[:8], {"data.eval": [unanswerable]}), "--dry-run"
+    )
+    assert "cannot write" in pm.error("train", *pm.recipe(model, ROWS[:8])[:-1], unanswerable, "--dry-run")
 
 
 def test_a_run_overwrites_nothing_of_anothers(pm, model):

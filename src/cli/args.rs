@@ -6,7 +6,7 @@ use clap::builder::RangedU64ValueParser;
 use clap::{Args, Parser, Subcommand, ValueEnum};
 use parammute::data::score::Scoring;
 use parammute::kernels::Precision;
-use parammute::run::recipe::{Format, MAX_NEW_TOKENS};
+use parammute::run::recipe::{Eval, Format, MAX_NEW_TOKENS};
 use parammute::stages::evaluate::Method;
 
 /// Makes a language model answer from the documents it is given instead of from its memory.
@@ -101,7 +101,7 @@ pub struct ModelArgs {
     #[arg(long, value_name = "X", allow_negative_numbers = true)]
     pub lambda: Option<f64>,
     /// The longest answer
-    #[arg(long, value_name = "N", default_value_t = 32, value_parser = count(MAX_NEW_TOKENS))]
+    #[arg(long, value_name = "N", default_value_t = Eval::default().max_new_tokens, value_parser = count(MAX_NEW_TOKENS))]
     pub max_new_tokens: usize,
 }
 

@@ -29,7 +29,7 @@ impl Watcher for Bars {
             let _ = write!(text, "{:.1} {rate_unit}/s", state.pos() as f64 / state.elapsed().as_secs_f64());
         };
         let style = ProgressStyle::with_template(
-            "{prefix:.bold} {bar:20.cyan/blue} {pos}/{len}, {rate}, {eta} left {wide_msg}",
+            "{prefix:.bold} {bar:10.cyan/blue} {pos}/{len}, {rate}, {eta} left {wide_msg}",
         );
         let style = style.expect("a valid template").progress_chars("━╸─").with_key("rate", rate);
         let bar = self.0.add(ProgressBar::new(total).with_style(style).with_prefix(name.to_string()));

@@ -28,6 +28,11 @@ pub fn located(Located { choice, evidence }: &Located, colours: bool) -> String 
     ];
     lines.extend((0..evidence.gap.len()).map(|layer| line(layer, choice, evidence, colours)));
     lines.push(format!("\n{verdict}"));
+    let unproven = |layer: &&usize| evidence.gap_interval[**layer].is_some_and(|[low, _]| low <= 0.0);
+    let unproven = itertools::join(choice.muting.layers.iter().filter(unproven), ", ");
+    if !unproven.is_empty() {
+        lines.push(format!("Muted although their gap is not clearly above zero: {unproven}."));
+    }
     lines.push(format!("Causal check: muting takes the NLL of the unfaithful responses from {unfaithful_nll:.3} to {unfaithful_nll_muted:.3}."));
     lines.join("\n")
 }

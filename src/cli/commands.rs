@@ -39,19 +39,18 @@ pub struct Session<B: Kernels> {
 
 impl RunArgs {
     fn prepare(&self) -> Result<(Job, PathBuf)> {
-        let job = Job::prepare(recipe_file::load(&self.recipe, &self.set)?)?;
-        Ok((
-            job,
-            self.out
-                .clone()
-                .unwrap_or_else(|| Path::new("checkpoints").join(recipe_file::stem(&self.recipe))),
-        ))
+        let folder = self
+            .out
+            .clone()
+            .unwrap_or_else(|| Path::new("checkpoints").join(recipe_file::stem(&self.recipe)));
+        Ok((Job::prepare(recipe_file::load(&self.recipe, &self.set)?, &folder)?, folder))
     }
 
     /// The command that trains this run.
-    fn train_command(&self) -> String {
+    fn train_command(&self, precision: Precision) -> String {
         let out = self.out.iter().map(|out| format!(" --out {}", show::quoted(out)));
         let options = out.chain(self.set.iter().map(|change| format!(" --set {}", show::quoted(change))));
+        let options = options.chain((precision == Precision::F32).then(|| " --precision f32".into()));
         format!("parammute train --recipe {}{}", show::quoted(&self.recipe), options.format(""))
     }
 }
@@ -91,7 +90,7 @@ impl<B: Kernels> Session<B> {
         let muting = &located.choice.muting;
         pipeline.train(&run, muting)?;
         let tuned = Model::of_run(&folder)?;
-        let (sets, exports) = (pipeline.evaluate(&run, &tuned)?, pipeline.export(&run, &tuned)?);
+        let (exports, sets) = (pipeline.export(&run, &tuned)?, pipeline.evaluate(&run, &tuned)?);
         let json = json!({"run": folder, "layers": muting.layers, "lambda": muting.lambda, "steps": job.scaled.steps, "sets": sets, "exports": exports});
         Ok(Outcome { text: show::closing(&sets, &exports, &folder), json })
     }
@@ -109,7 +108,7 @@ impl<B: Kernels> Session<B> {
             "{}\n\n{}\n\nAll checks passed. To train:\n  {}",
             show::example(&prompt, &loss_tokens),
             show::plan(&job, &plan),
-            args.train_command()
+            args.train_command(self.precision)
         );
         let example = json!({"prompt": prompt, "prompt_ids": example.prompt, "loss_tokens": loss_tokens, "loss_ids": example.response});
         Ok(Outcome {
@@ -125,7 +124,7 @@ impl<B: Kernels> Session<B> {
         let text = format!(
             "{}\n\nTo train with this muting:\n  {}",
             chart::located(&located, console::colors_enabled()),
-            args.train_command()
+            args.train_command(self.precision)
         );
         Ok(Outcome { text, json: json!(located) })
     }
@@ -134,13 +133,20 @@ impl<B: Kernels> Session<B> {
     fn predict(&self, args: ModelArgs, sets: Vec<Set>, method: Method) -> Result<(Vec<Set>, f64)> {
         let mut model = Model::open(&args.model)?;
         model.mute(args.mute, args.lambda)?;
-        self.announce(&format!("{}, muting {}", args.model, model.muting));
+        let muting = if model.muting.layers.is_empty() { &model.origin.muting } else { &model.muting };
+        self.announce(&format!("{}, muting {muting}", args.model));
         let decoder = model.decoder::<B>(self.precision, &self.device)?;
         let (started, decoding) =
             (Instant::now(), Decoding { max_new_tokens: args.max_new_tokens, sampling: Sampling::default() });
-        let sets =
-            evaluate::predict(&decoder, model.encoder(Role::User), sets, method, decoding, "Answering")?;
-        Ok((sets, started.elapsed().as_secs_f64()))
+        let prompts = evaluate::prompts(
+            model.encoder(Role::User),
+            &decoder.config,
+            &sets,
+            method,
+            args.max_new_tokens,
+        )?;
+        let answers = evaluate::respond(&decoder, &model.base.chat, &prompts, decoding, "Answering")?;
+        Ok((evaluate::with_predictions(sets, answers), started.elapsed().as_secs_f64()))
     }
 
     fn eval(&self, args: EvalArgs) -> Result<Outcome> {

@@ -8,7 +8,7 @@ use serde_json::Value;
 use tokenizers::{Tokenizer, pre_tokenizers::byte_level::ByteLevel};
 
 use super::prompt::Message;
-use super::template::Template;
+use super::template::{Template, Time};
 use crate::files;
 
 /// A Unicode noncharacter. Text is tokenised in separate pieces wherever this stands.
@@ -66,6 +66,11 @@ impl Chat {
         chat.closing = closing;
         chat.stops.push(closing);
         Ok(chat)
+    }
+
+    /// Some templates put the date in every prompt.
+    pub fn set_time(&mut self, now: Time) {
+        self.template.iter_mut().for_each(|template| template.set_time(now));
     }
 
     /// The first control token that the template puts after an answer.

@@ -7,5 +7,6 @@ pub mod prompt;
 pub mod row;
 pub mod score;
 pub mod source;
+pub mod split;
 pub mod statistics;
-mod template;
+pub mod template;

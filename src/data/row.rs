@@ -34,9 +34,9 @@ pub enum Needs {
 impl Row {
     pub fn new(fields: Map<String, Value>, needs: Needs) -> Result<Self> {
         let read = Fields(&fields);
-        let mut row = if read.get("cf_answer").is_some() {
-            read.confiqa(needs)?
-        } else if read.get("rag_input").is_some() {
+        let mut row = if read.get("cf_answer").and(read.get("cf_context")).is_some() {
+            read.confiqa()?
+        } else if read.get("rag_input").and(read.get("raw_input")).is_some() {
             read.ready_made()?
         } else {
             read.native(needs)?
@@ -111,10 +111,10 @@ impl Fields<'_> {
     }
 
     /// The counterfactual side is the context and the gold answer; the original answer is memory.
-    fn confiqa(&self, needs: Needs) -> Result<Row> {
+    fn confiqa(&self) -> Result<Row> {
         Ok(Row {
-            question: self.prompt_text("question", needs)?,
-            context: self.prompt_text("cf_context", needs)?,
+            question: self.text("question")?,
+            context: self.text("cf_context")?,
             answers: self.texts(&["cf_answer", "cf_alias"])?,
             memory: self.texts(&["orig_answer", "orig_alias"])?,
             ..Row::default()

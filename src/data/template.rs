@@ -10,6 +10,8 @@ use minijinja::{Environment, Error, ErrorKind, context};
 
 use super::prompt::Message;
 
+pub type Time = chrono::DateTime<chrono::FixedOffset>;
+
 pub struct Template(Environment<'static>);
 
 impl Template {
@@ -19,12 +21,6 @@ impl Template {
         environment.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?);
         environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
         environment.add_function("raise_exception", |message: String| Err::<(), _>(failure(message)));
-        // One moment for all rows, so that midnight does not change a run's prompt.
-        let now = chrono::Local::now();
-        environment.add_function("strftime_now", move |format: &str| {
-            let mut text = String::new();
-            now.format(format).write_to(&mut text).map(|()| text).map_err(failure)
-        });
         environment.add_filter("tojson", to_json);
         for (name, token) in tokens {
             environment.add_global(name.clone(), token.clone());
@@ -35,7 +31,17 @@ impl Template {
             format!("{}{}{}", &tag[1], if tag.get(2).is_some() { "endif" } else { "if true" }, &tag[3])
         });
         environment.add_template_owned("chat template", source.into_owned())?;
-        Ok(Self(environment))
+        let mut template = Self(environment);
+        template.set_time(chrono::Local::now().into());
+        Ok(template)
+    }
+
+    /// Sets what the template takes to be now.
+    pub fn set_time(&mut self, now: Time) {
+        self.0.add_function("strftime_now", move |format: &str| {
+            let mut text = String::new();
+            now.format(format).write_to(&mut text).map(|()| text).map_err(failure)
+        });
     }
 
     pub fn render(&self, messages: &[Message], add_generation_prompt: bool) -> Result<String> {

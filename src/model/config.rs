@@ -74,7 +74,7 @@ impl Config {
         Self::new(&files::read_json(&path)?).with_context(|| format!("cannot use {}", path.display()))
     }
 
-    fn new(json: &Value) -> Result<Self> {
+    pub fn new(json: &Value) -> Result<Self> {
         let (architecture, is_qwen) = match json["model_type"].as_str() {
             Some("llama") => ("LlamaForCausalLM", false),
             Some("qwen2") => ("Qwen2ForCausalLM", true),

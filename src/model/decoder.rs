@@ -122,7 +122,10 @@ impl<B: Kernels> Decoder<B> {
         for (index, layer) in
             decoder.layers.iter_mut().enumerate().filter(|(index, _)| muting.layers.contains(index))
         {
-            layer.amplify(Site::Down, Tensor::full([self.config.hidden], muting.factor(index), &self.device));
+            layer.amplify(
+                Site::Down,
+                Tensor::full([self.config.hidden], muting.gain(index, Site::Down), &self.device),
+            );
         }
         decoder
     }

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use itertools::Itertools;
 
 use super::config::Config;
@@ -39,6 +39,10 @@ impl ModelFiles {
     pub fn open(name: &str) -> Result<Self> {
         let (name, folder) = if Path::new(name).is_dir() {
             let folder = std::fs::canonicalize(name)?;
+            ensure!(
+                folder.join("config.json").exists(),
+                "{name} has no config.json, so it is not a model. To train on from a run, give its merged/ as `model`, or its adapter/ as `lora.init`"
+            );
             (folder.display().to_string(), folder)
         } else {
             ensure!(
@@ -49,7 +53,11 @@ impl ModelFiles {
             let download = || {
                 hub::download(hub::Kind::Model, name, &[&["config.json", INDEX], &COMPANIONS[..]].concat())
             };
-            (name.into(), hub::cached(hub::Kind::Model, name).filter(is_whole).map_or_else(download, Ok)?)
+            let folder = hub::cached(hub::Kind::Model, name).filter(is_whole).map_or_else(download, Ok);
+            (
+                name.into(),
+                folder.with_context(|| format!("there is no folder {name}, so it was taken as a Hub id"))?,
+            )
         };
         let config = Config::load(&folder)?;
         Ok(Self { chat: Chat::load(&folder, config.vocabulary)?, config, name, folder })
@@ -60,6 +68,15 @@ impl ModelFiles {
     }
 
     pub fn weights(&self) -> Result<Tensors> {
+        Tensors::open_all(&self.folder, &self.weight_files()?)
+    }
+
+    /// Of the config and the weights.
+    pub fn fingerprint(&self) -> Result<String> {
+        files::fingerprint(&[vec![self.folder.join("config.json")], self.weight_files()?].concat())
+    }
+
+    fn weight_files(&self) -> Result<Vec<PathBuf>> {
         let mut folder = self.folder.clone();
         if self.needs_download() {
             let shards = shards(&folder)?;
@@ -74,7 +91,7 @@ impl ModelFiles {
             "{} has no {WEIGHTS}; save the model as safetensors",
             self.name
         );
-        Tensors::open_all(&folder, &shards(&folder)?.iter().map(|shard| folder.join(shard)).collect_vec())
+        Ok(shards(&folder)?.iter().map(|shard| folder.join(shard)).collect())
     }
 }
 

@@ -1,5 +1,6 @@
 //! The one generation loop. How a token is picked from the logits is its parameter.
 
+use anyhow::{Result, ensure};
 use itertools::Itertools;
 use rand::distr::{Distribution, weighted::WeightedIndex};
 use rayon::prelude::*;
@@ -48,7 +49,7 @@ pub struct Generation<'a> {
 }
 
 /// Sequences that decode together. More would add little speed, and their logits take memory.
-const MAX_SEQUENCES: usize = 128;
+const MAX_SEQUENCES: usize = 256;
 
 impl Generation<'_> {
     /// Each prompt's continuation, without the token that stopped it. Equal prompts are read once.
@@ -57,13 +58,13 @@ impl Generation<'_> {
         decoder: &Decoder<B>,
         prompts: &[&[u32]],
         rule: &impl Rule<B>,
-    ) -> Vec<Vec<u32>> {
+    ) -> Result<Vec<Vec<u32>>> {
         let budget = memory::cache_slots(&decoder.config, decoder.operand_type);
         let mut continuations = vec![Vec::new(); prompts.len()];
-        for wave in groups(prompts, |_| self.max_new_tokens.max(budget / MAX_SEQUENCES / 2), budget) {
-            self.run_wave(decoder, prompts, &wave, rule, &mut continuations);
+        for wave in groups(prompts, |_| self.max_new_tokens.max(budget / MAX_SEQUENCES), budget) {
+            self.run_wave(decoder, prompts, &wave, rule, &mut continuations)?;
         }
-        continuations
+        Ok(continuations)
     }
 
     fn run_wave<B: Kernels>(
@@ -73,7 +74,7 @@ impl Generation<'_> {
         wave: &[usize],
         rule: &impl Rule<B>,
         continuations: &mut [Vec<u32>],
-    ) {
+    ) -> Result<()> {
         let mut forest = Forest::new(&wave.iter().map(|&prompt| prompts[prompt]).collect_vec());
         let mut cache = decoder.cache(forest.slots() + wave.len() * self.max_new_tokens);
         // The slots up to `read` are in the cache. `waiting` sequences end in later ones.
@@ -93,6 +94,11 @@ impl Generation<'_> {
             let mut pass = decoder.pass(&batch);
             pass.cache = Some(&mut cache);
             let state = decoder.forward(&mut pass);
+            let is_finite = B::global_norm(&[state.clone().inner()]).is_finite();
+            ensure!(
+                is_finite,
+                "the model's activations are not finite; check its weights, its adapter and λ"
+            );
             if ready.is_empty() {
                 continue;
             }
@@ -114,5 +120,6 @@ impl Generation<'_> {
                 }
             }
         }
+        Ok(())
     }
 }

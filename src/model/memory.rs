@@ -86,3 +86,22 @@ impl Training<'_> {
         OVERHEAD + weights * config.weight_size + trained * 5 * 4 + self.tokens * per_token
     }
 }
+
+#[test]
+fn a_large_model_recomputes_before_it_is_refused() {
+    let llama3_8b = serde_json::json!({
+        "model_type": "llama", "hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32,
+        "num_attention_heads": 32, "num_key_value_heads": 8, "vocab_size": 128256,
+    });
+    let (config, muting) =
+        (Config::new(&llama3_8b).unwrap(), Muting { layers: (19..27).collect(), lambda: 0.0 });
+    let training =
+        Training { config: &config, muting: &muting, rank: 64, operand: DType::BF16, tokens: 1024 };
+    let [roomy, tight] = [64, 18].map(|gibibytes| training.plan(ByteSize::gib(gibibytes)).unwrap());
+    assert_eq!(roomy.stretches.len(), 1);
+    assert!(tight.stretches.len() > 1 && tight.bytes < roomy.bytes);
+    assert!(tight.stretches.into_iter().flatten().eq(0..32));
+    // The weights that are read take 11.4 GiB alone.
+    let refusal = training.plan(ByteSize::gib(12)).unwrap_err().to_string();
+    assert!(refusal.contains("only 12.0 GiB") && refusal.contains("lora.rank"), "{refusal}");
+}

@@ -13,7 +13,6 @@ use safetensors::Dtype;
 use serde_json::{Value, json};
 
 use super::adapter::Adapter;
-use super::config::Site;
 use super::files::{COMPANIONS, INDEX, ModelFiles, WEIGHTS};
 use super::muting::Muting;
 use super::tensors::{self, PYTORCH, Pending, Tensors};
@@ -49,7 +48,7 @@ pub fn write(
     let mut changes = HashMap::new();
     for (layer, site) in config.sites() {
         let mut factors = adapter.factors(config, layer, site).into_iter().flatten();
-        let gain = if site == Site::Down { muting.factor(layer) } else { 1.0 };
+        let gain = muting.gain(layer, site);
         for projection in config.projections(layer, site) {
             changes.insert(format!("{}.weight", projection.name), Change { factors: factors.next(), gain });
         }

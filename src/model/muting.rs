@@ -4,7 +4,7 @@ use anyhow::{Result, ensure};
 use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
-use super::config::Config;
+use super::config::{Config, Site};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Muting {
@@ -14,13 +14,14 @@ pub struct Muting {
 }
 
 impl Muting {
-    pub fn factor(&self, layer: usize) -> f32 {
-        if self.layers.contains(&layer) { self.lambda as f32 } else { 1.0 }
+    /// What a linear's output is multiplied by.
+    pub fn gain(&self, layer: usize, site: Site) -> f32 {
+        if site == Site::Down && self.layers.contains(&layer) { self.lambda as f32 } else { 1.0 }
     }
 
     /// Whether a layer's FFN needs no weights, no adapter and no arithmetic.
     pub fn silences(&self, layer: usize) -> bool {
-        self.factor(layer) == 0.0
+        self.gain(layer, Site::Down) == 0.0
     }
 
     pub fn changes_nothing(&self) -> bool {

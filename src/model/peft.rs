@@ -12,7 +12,7 @@ use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
 use super::adapter::Adapter;
-use super::config::{Projection, Site};
+use super::config::Projection;
 use super::files::ModelFiles;
 use super::merge::{row_norms, updated};
 use super::muting::Muting;
@@ -144,7 +144,8 @@ pub fn read(folder: &Path, base: &ModelFiles) -> Result<(Adapter<Cpu>, Muting)> 
     let (settings, device) = (Settings::load(folder)?, Default::default());
     let mut tensors = Tensors::open(&folder.join(WEIGHTS))?;
     let carried = files::read_json_if_present::<Carried>(&folder.join(MUTING))?;
-    let carried = carried.filter(|carried| carried.fingerprint == tensors.fingerprint());
+    let fingerprint = files::fingerprint(&[folder.join(WEIGHTS)])?;
+    let carried = carried.filter(|carried| carried.fingerprint == fingerprint);
     let weights = (settings.use_dora && carried.is_none()).then(|| base.weights()).transpose()?;
     let rank = settings.r;
     let mut adapter =
@@ -198,7 +199,7 @@ pub fn write(base: &ModelFiles, adapter: &Adapter<Cpu>, muting: &Muting, folder:
             let [a, b, magnitude] = tensor_names(&projection);
             let pair = factors.next().unwrap_or_else(|| zero_factors(&projection, adapter.rank));
             if let Some(weights) = &weights {
-                let gain = if site == Site::Down { muting.factor(layer) } else { 1.0 };
+                let gain = muting.gain(layer, site);
                 pending.push((
                     magnitude,
                     Pending::f32(norms(weights, &projection, &pair, adapter.scale())? * gain),
@@ -208,7 +209,7 @@ pub fn write(base: &ModelFiles, adapter: &Adapter<Cpu>, muting: &Muting, folder:
         }
     }
     tensors::write(&folder.join(WEIGHTS), pending, PYTORCH)?;
-    let fingerprint = Tensors::open(&folder.join(WEIGHTS))?.fingerprint();
+    let fingerprint = files::fingerprint(&[folder.join(WEIGHTS)])?;
     files::write_json(&folder.join(MUTING), &Carried { muting: muting.clone(), fingerprint })?;
     let alpha = if adapter.alpha.fract() == 0.0 { json!(adapter.alpha as u64) } else { json!(adapter.alpha) };
     let settings = json!({

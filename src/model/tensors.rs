@@ -7,7 +7,6 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail, ensure};
 use burn::tensor::{AllocationProperty, Bytes, DType, Tensor, TensorData, backend::Backend};
 use safetensors::{Dtype, SafeTensors};
-use sha2::{Digest, Sha256};
 
 #[derive(Clone)]
 pub struct Stored {
@@ -119,18 +118,6 @@ impl Tensors {
             stored.file.display(),
             self.stored.len()
         )
-    }
-
-    /// Tells one set of weights from another by both ends of each tensor, without reading them all.
-    pub fn fingerprint(&self) -> String {
-        let mut digest = Sha256::new();
-        for (name, Stored { bytes, .. }) in &self.stored {
-            let end = bytes.len().min(4096);
-            [name.as_bytes(), &bytes[..end], &bytes[bytes.len() - end..]]
-                .iter()
-                .for_each(|part| digest.update(part));
-        }
-        hex::encode(digest.finalize())
     }
 }
 

@@ -10,11 +10,14 @@ use serde::{Deserialize, Serialize};
 use crate::kernels::Matrix;
 use crate::model::adapter::Adapter;
 use crate::model::config::{Config, Site};
+use crate::model::muting::Muting;
 use crate::model::tensors::{self, Pending, Tensors};
 
 pub struct Checkpoint<B: Backend> {
     /// The steps taken.
     pub step: usize,
+    /// What the adapter was trained under.
+    pub muting: Muting,
     pub adapter: Adapter<B>,
     /// AdamW's mean and variance for each of the adapter's matrices, in order. A finished run has none.
     pub moments: Vec<[Matrix<B>; 2]>,
@@ -24,6 +27,7 @@ pub struct Checkpoint<B: Backend> {
 struct Header {
     format: u32,
     step: usize,
+    muting: Muting,
     rank: usize,
     alpha: f64,
 }
@@ -37,14 +41,14 @@ fn names(layer: usize, site: Site) -> [String; 2] {
 }
 
 impl<B: Backend> Checkpoint<B> {
-    pub fn start(adapter: Adapter<B>) -> Self {
+    pub fn start(adapter: Adapter<B>, muting: Muting) -> Self {
         let moments = adapter
             .updates
             .values()
             .flatten()
             .map(|matrix| [matrix.zeros_like(), matrix.zeros_like()])
             .collect();
-        Self { step: 0, adapter, moments }
+        Self { step: 0, muting, adapter, moments }
     }
 
     pub fn is_finished(&self) -> bool {
@@ -65,6 +69,7 @@ impl<B: Backend> Checkpoint<B> {
         let header = Header {
             format: super::folder::FORMAT,
             step: self.step,
+            muting: self.muting.clone(),
             rank: self.adapter.rank,
             alpha: self.adapter.alpha,
         };
@@ -74,32 +79,22 @@ impl<B: Backend> Checkpoint<B> {
     pub fn load(path: &Path, config: &Config, device: &B::Device) -> Result<Self> {
         let mut tensors = Tensors::open(path)?;
         let header = tensors.metadata.get(HEADER).and_then(|header| serde_json::from_str(header).ok());
-        let Header { step, rank, alpha, .. } =
+        let Header { step, muting, rank, alpha, .. } =
             header.with_context(|| format!("{} is not a ParamMute checkpoint", path.display()))?;
+        let mut pair = |names: [String; 2], shapes: [[usize; 2]; 2]| {
+            let is_there = tensors.contains(&names[0]);
+            let mut take = |index: usize| tensors.take(&names[index], shapes[index], device);
+            is_there.then(|| anyhow::Ok([take(0)?, take(1)?])).transpose()
+        };
         let (mut updates, mut moments) = (BTreeMap::new(), Vec::new());
         for (layer, site) in config.sites() {
             let (names, shapes) = (names(layer, site), Adapter::<B>::shapes(config, site, rank));
-            if !tensors.contains(&names[0]) {
-                continue;
-            }
-            let mut pair = |names: [String; 2], shapes: [[usize; 2]; 2]| {
-                anyhow::Ok([
-                    tensors.take(&names[0], shapes[0], device)?,
-                    tensors.take(&names[1], shapes[1], device)?,
-                ])
-            };
-            updates.insert((layer, site), pair(names.clone(), shapes)?);
+            updates.extend(pair(names.clone(), shapes)?.map(|pair| ((layer, site), pair)));
             for (name, shape) in names.iter().zip(shapes) {
-                let names = MOMENTS.map(|moment| format!("{name}.{moment}"));
-                if tensors.contains(&names[0]) {
-                    moments.push([
-                        tensors.take(&names[0], shape, device)?,
-                        tensors.take(&names[1], shape, device)?,
-                    ]);
-                }
+                moments.extend(pair(MOMENTS.map(|moment| format!("{name}.{moment}")), [shape; 2])?);
             }
         }
         tensors.expect_no_more()?;
-        Ok(Self { step, adapter: Adapter { rank, alpha, updates, gains: BTreeMap::new() }, moments })
+        Ok(Self { step, muting, adapter: Adapter { rank, alpha, updates, gains: BTreeMap::new() }, moments })
     }
 }

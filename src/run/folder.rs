@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use super::recipe::Recipe;
 use super::recipe_file::differences;
+use crate::data::template::Time;
 use crate::files;
 use crate::kernels::Precision;
 
@@ -32,14 +33,20 @@ pub struct Identity {
     /// As it was asked for, before anything open was resolved.
     pub recipe: Recipe,
     pub precision: Precision,
-    /// The fingerprint of the base model's weights.
-    pub weights: String,
+    /// What a chat template takes to be now, for as long as the run lasts.
+    pub started: Time,
+    /// The fingerprint of the base model.
+    pub model: String,
     /// The fingerprint of the tokenised rows and of `lora.init`.
     pub data: String,
 }
 
 impl Identity {
-    pub fn load(folder: &Path) -> Result<Self> {
+    pub fn load_if_present(folder: &Path) -> Result<Option<Self>> {
+        folder.join(IDENTITY).exists().then(|| Self::load(folder)).transpose()
+    }
+
+    fn load(folder: &Path) -> Result<Self> {
         #[derive(Deserialize)]
         struct Versioned {
             format: u32,
@@ -54,15 +61,14 @@ impl Identity {
     }
 
     fn differences(&self, new: &Self) -> Result<Vec<String>> {
-        // These change what is saved, not what is computed.
-        let mut recipe = Recipe { export: new.recipe.export.clone(), ..self.recipe.clone() };
-        recipe.train.save_every = new.recipe.train.save_every;
-        let mut found = differences(&recipe, &new.recipe)?;
-        if found.is_empty() {
-            found.extend((self.weights != new.weights).then(|| "the model's weights have changed".into()));
-            found.extend(
-                (self.data != new.data).then(|| "the data, their tokens or `lora.init` have changed".into()),
-            );
+        // These say where things are, which the fingerprints see through, or what is saved.
+        const FREE: [&str; 6] =
+            ["model:", "data.train:", "data.eval:", "lora.init:", "train.save_every:", "export.formats:"];
+        let mut found = differences(&self.recipe, &new.recipe)?;
+        found.retain(|difference| !FREE.iter().any(|key| difference.starts_with(key)));
+        found.extend((self.model != new.model).then(|| "the model's weights or config have changed".into()));
+        if found.is_empty() && self.data != new.data {
+            found.push("the data, their tokens or `lora.init` have changed".into());
         }
         found.extend(
             (self.precision != new.precision)
@@ -78,10 +84,11 @@ pub struct RunFolder {
 }
 
 impl RunFolder {
-    /// Refuses a folder that another run has used, or whose files this one would overwrite.
+    /// Refuses a folder that holds another run's work, or whose files this one would overwrite.
     pub fn check(path: &Path, identity: &Identity) -> Result<()> {
-        if path.join(IDENTITY).exists() {
-            let differences = Identity::load(path)?.differences(identity)?;
+        files::check_writable(path)?;
+        if let Some(old) = Identity::load_if_present(path)? {
+            let differences = if holds_work(path) { old.differences(identity)? } else { Vec::new() };
             ensure!(
                 differences.is_empty(),
                 "{} holds a different run; give another --out, or delete that folder.\n  {}",
@@ -110,6 +117,9 @@ impl RunFolder {
         }
         Self::check(path, identity)?;
         files::remove_drafts(path)?;
+        if !holds_work(path) && path.join(LAYERS).exists() {
+            std::fs::remove_file(path.join(LAYERS))?;
+        }
         files::write_json(&path.join(IDENTITY), identity)?;
         Ok(Self { path: path.into(), _lock: lock })
     }
@@ -117,4 +127,10 @@ impl RunFolder {
     pub fn join(&self, name: impl AsRef<Path>) -> PathBuf {
         self.path.join(name)
     }
+}
+
+/// Whether there is a checkpoint or measured gaps. A run that failed before either may be replaced.
+fn holds_work(path: &Path) -> bool {
+    let has_gaps = |layers: serde_json::Value| layers.get("gap").is_some();
+    path.join(CHECKPOINT).exists() || files::read_json(&path.join(LAYERS)).is_ok_and(has_gaps)
 }

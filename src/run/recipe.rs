@@ -164,9 +164,6 @@ pub enum Format {
     Merged,
 }
 
-/// Keys that say the same thing in two ways.
-pub const EITHER_OR: [[&str; 2]; 2] = [["mute.layers", "mute.count"], ["train.epochs", "train.steps"]];
-
 /// The values that depend on the model and the data.
 #[derive(Clone, Copy, Debug, Serialize)]
 pub struct Scaled {
@@ -183,14 +180,7 @@ impl Recipe {
         let Self { data, prompt, locate, mute, lora, loss, train, eval, .. } = self;
         ensure!(!self.model.is_empty(), "`model` is missing; give a Hub id or a folder");
         ensure!(!data.train.is_empty(), "`data.train` is missing; give a list of files");
-        ensure!(
-            mute.layers.is_none() || mute.count.is_none(),
-            "give `mute.layers` or `mute.count`, not both"
-        );
-        ensure!(
-            train.epochs.is_none() || train.steps.is_none(),
-            "give `train.epochs` or `train.steps`, not both"
-        );
+
         ensure!(mute.layers.iter().flatten().all_unique(), "`mute.layers` names a layer twice");
 
         for (key, count, most) in [

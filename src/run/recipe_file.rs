@@ -3,11 +3,11 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use itertools::Itertools;
 use toml::{Table, Value};
 
-use super::recipe::{EITHER_OR, Recipe};
+use super::recipe::Recipe;
 use crate::data::source;
 use crate::files;
 
@@ -17,6 +17,9 @@ pub const SHIPPED: [(&str, &str); 4] = [
     ("llama3.2-1b", include_str!("../../recipes/llama3.2-1b.toml")),
     ("qwen2.5-0.5b", include_str!("../../recipes/qwen2.5-0.5b.toml")),
 ];
+
+/// Keys that say the same thing in two ways.
+const EITHER_OR: [[&str; 2]; 2] = [["mute.layers", "mute.count"], ["train.epochs", "train.steps"]];
 
 /// A recipe's values by their dotted keys.
 type Settings = BTreeMap<String, Value>;
@@ -40,6 +43,10 @@ pub fn load(name: &str, changes: &[String]) -> Result<Recipe> {
         }
         for change in changes {
             apply(&mut settings, change).with_context(|| format!("--set {change}"))?;
+        }
+        if let Some([a, b]) = EITHER_OR.iter().find(|pair| pair.iter().all(|key| settings.contains_key(*key)))
+        {
+            bail!("give `{a}` or `{b}`, not both");
         }
         let recipe = to_recipe(&settings)?;
         recipe.check().map(|()| recipe)
@@ -74,7 +81,14 @@ fn flatten(table: Table) -> Settings {
 fn apply(settings: &mut Settings, change: &str) -> Result<()> {
     let (key, text) = change.split_once('=').context("write it as KEY=VALUE")?;
     // A shell strips the quotes of a string, so what is not TOML is taken as one.
-    let value = text.trim().parse().unwrap_or_else(|_| Value::String(text.into()));
+    let value = text.trim().parse().or_else(|_| {
+        let is_list = text.starts_with('[') || key == "mute.layers";
+        ensure!(
+            !is_list,
+            "write a list as in TOML, like [19, 20] or [\"a\", \"b\"], and quote it for the shell"
+        );
+        Ok(Value::String(text.into()))
+    })?;
     for (key, value) in flatten(Table::from_iter([(key.trim().into(), value)])) {
         settings.retain(|other, _| {
             !EITHER_OR.iter().any(|pair| pair.contains(&key.as_str()) && pair.contains(&other.as_str()))
@@ -87,7 +101,7 @@ fn apply(settings: &mut Settings, change: &str) -> Result<()> {
 /// Sets a known key. Its paths, which are relative to `folder`, become absolute.
 fn set(settings: &mut Settings, key: &str, mut value: Value, folder: &Path) -> Result<()> {
     check_key(key)?;
-    if ["data.train", "data.eval"].contains(&key) && value.is_str() {
+    if ["data.train", "data.eval", "export.formats", "mute.layers"].contains(&key) && !value.is_array() {
         value = Value::Array(vec![value]);
     }
     let paths = match &mut value {

@@ -181,7 +181,7 @@ impl<'a, B: Kernels> Gauge<'a, B> {
             decoder,
             &prompts,
             &Sampling::default(),
-        );
+        )?;
         own.iter_mut()
             .filter(|tokens| tokens.len() < max_new_tokens)
             .for_each(|tokens| tokens.push(chat.closing));

@@ -10,9 +10,10 @@ use serde::Serialize;
 use crate::data::chat::Chat;
 use crate::data::example::Encoder;
 use crate::data::row::Needs;
-use crate::data::score::{Metrics, Scoring, Verdict, percentages};
+use crate::data::score::{Metrics, Scoring, Verdict, percentages, words};
 use crate::data::source::{self, Set};
 use crate::kernels::Kernels;
+use crate::model::config::Config;
 use crate::model::decoder::Decoder;
 use crate::model::generate::{Generation, Sampling};
 use crate::run::folder::{EVAL, IDENTITY};
@@ -45,36 +46,39 @@ pub struct Scores {
 pub fn respond<B: Kernels>(
     decoder: &Decoder<B>,
     chat: &Chat,
-    prompts: &[&[u32]],
+    prompts: &[impl AsRef<[u32]>],
     decoding: Decoding,
     task: &str,
 ) -> Result<Vec<String>> {
     let task = progress::task(task, prompts.len(), "answers");
     let generation = Generation { max_new_tokens: decoding.max_new_tokens, stops: &chat.stops, task: &*task };
-    generation.run(decoder, prompts, &decoding.sampling).iter().map(|tokens| chat.text(tokens)).collect()
+    generation
+        .run(decoder, &prompts.iter().map(AsRef::as_ref).collect_vec(), &decoding.sampling)?
+        .iter()
+        .map(|tokens| chat.text(tokens))
+        .collect()
 }
 
-/// The sets with the model's `prediction` in each row.
-pub fn predict<B: Kernels>(
-    decoder: &Decoder<B>,
+/// The prompts of all sets' rows, each leaving room for `new` tokens.
+pub fn prompts(
     encoder: Encoder,
-    mut sets: Vec<Set>,
+    config: &Config,
+    sets: &[Set],
     method: Method,
-    decoding: Decoding,
-    task: &str,
-) -> Result<Vec<Set>> {
-    let (positions, new) = (decoder.config.max_positions, decoding.max_new_tokens);
+    new: usize,
+) -> Result<Vec<Vec<u32>>> {
+    let positions = config.max_positions;
     ensure!(
         new < positions,
         "{new} new tokens leave no room for a prompt in the model's {positions}; ask for fewer"
     );
     let mut prompts = Vec::new();
-    for set in &sets {
+    for set in sets {
         let fitted = set.rows.par_iter().enumerate().map(|(index, row)| {
             let context = (method == Method::Vanilla).then_some(row.context.as_str());
             let too_long = || {
                 format!(
-                    "{}, row {}: the question leaves no room in the model's {positions} tokens; shorten it",
+                    "{}, row {}: the question is too long for the model's {positions} tokens",
                     set.name,
                     index + 1
                 )
@@ -86,17 +90,15 @@ pub fn predict<B: Kernels>(
     if let cut @ 1.. = prompts.iter().filter(|prompt| prompt.is_cut).count() {
         progress::note(format!("{cut} contexts cut to fit the model's {positions} tokens"));
     }
-    let answers = respond(
-        decoder,
-        encoder.chat,
-        &prompts.iter().map(|prompt| prompt.tokens.as_slice()).collect_vec(),
-        decoding,
-        task,
-    )?;
-    for (row, answer) in sets.iter_mut().flat_map(|set| &mut set.rows).zip(answers) {
+    Ok(prompts.into_iter().map(|prompt| prompt.tokens).collect())
+}
+
+/// The sets with these answers as their rows' `prediction`.
+pub fn with_predictions(mut sets: Vec<Set>, answers: Vec<String>) -> Vec<Set> {
+    for (row, answer) in sets.iter_mut().flat_map(|set| &mut set.rows).zip_eq(answers) {
         row.fields.insert("prediction".into(), answer.into());
     }
-    Ok(sets)
+    sets
 }
 
 pub fn verdicts(set: &Set, scoring: Scoring) -> Vec<Verdict> {
@@ -104,6 +106,14 @@ pub fn verdicts(set: &Set, scoring: Scoring) -> Vec<Verdict> {
 }
 
 pub fn score(set: &Set, scoring: Scoring) -> Scores {
+    if let blank @ 1.. =
+        set.rows.iter().filter(|row| row.answers.iter().all(|answer| words(answer).is_empty())).count()
+    {
+        progress::note(format!(
+            "{}: {blank} rows count as wrong, since their gold answers are empty once normalised",
+            set.name
+        ));
+    }
     Scores {
         name: set.name.clone(),
         rows: set.rows.len(),
@@ -118,9 +128,7 @@ pub fn write_predictions(path: &Path, sets: &[Set]) -> Result<()> {
 
 /// Refuses, before any work is done, a place for predictions that cannot be written or holds other data.
 pub fn check_destination(path: &Path, inputs: &[String]) -> Result<()> {
-    let folder = path.parent().unwrap_or(path);
-    let writable = std::fs::create_dir_all(folder).and_then(|()| tempfile::tempfile_in(folder));
-    writable.with_context(|| format!("cannot write to {}", folder.display()))?;
+    files::check_writable(path.parent().unwrap_or(path))?;
     let Ok(existing) = path.canonicalize() else { return Ok(()) };
     let is_input =
         inputs.iter().any(|input| Path::new(input).canonicalize().is_ok_and(|input| input == existing));

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use serde::Serialize;
 
-use super::open::{Model, PROMPT};
+use super::open::{Model, ORIGIN};
 use crate::files;
 use crate::kernels::Precision;
 use crate::model::{merge, peft};
@@ -25,7 +25,7 @@ pub fn export(model: &Model, format: Format, precision: Precision, path: &Path) 
     ensure!(is_free, "{} already exists; give another --out, or delete it", path.display());
     let adapter = model.adapter.as_ref().context("this model has no adapter to export")?;
     let drift = files::write_with(path, |draft| {
-        files::write_json(&draft.join(PROMPT), &model.prompt)?;
+        files::write_json(&draft.join(ORIGIN), &model.origin)?;
         match format {
             Format::Adapter => peft::write(&model.base, adapter, &model.muting, draft).map(|()| None),
             Format::Merged => {

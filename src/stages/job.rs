@@ -9,28 +9,34 @@ use rand::seq::SliceRandom;
 use sha2::{Digest, Sha256};
 
 use super::choose;
+use super::evaluate::{self, Method};
 use crate::data::example::{Encoder, Example};
 use crate::data::prompt::Role;
 use crate::data::row::{Needs, Row};
 use crate::data::score::words;
 use crate::data::source::{self, Set};
+use crate::data::split::hold_out;
 use crate::data::statistics::random;
+use crate::data::template::Time;
 use crate::kernels::cpu::Cpu;
 use crate::model::adapter::Adapter;
 use crate::model::files::ModelFiles;
 use crate::model::muting::Muting;
 use crate::model::peft;
 use crate::progress::note;
+use crate::run::folder::Identity;
 use crate::run::recipe::{Recipe, Scaled};
 
 pub struct Job {
     pub recipe: Recipe,
+    pub started: Time,
     pub scaled: Scaled,
     pub base: ModelFiles,
     pub examples: Vec<Example>,
     /// The training rows that locating uses, each with its place in `examples`.
     pub sample: Vec<(usize, Row)>,
     pub eval: Vec<Set>,
+    pub eval_prompts: Vec<Vec<u32>>,
     pub init: Option<Adapter<Cpu>>,
     pub counts: Counts,
     /// Of the training and evaluation rows, as this model tokenises them, and of `init`.
@@ -49,24 +55,39 @@ pub struct Counts {
 }
 
 impl Job {
-    pub fn prepare(recipe: Recipe) -> Result<Self> {
+    /// A run that `folder` already holds keeps the date that its prompts were made with.
+    pub fn prepare(recipe: Recipe, folder: &Path) -> Result<Self> {
+        let started =
+            Identity::load_if_present(folder)?.map_or_else(|| chrono::Local::now().into(), |run| run.started);
         let data = &recipe.data;
         let rows = source::read(&data.train, data.limit, Needs::Prompt)?.into_iter().flat_map(|set| set.rows);
         let mut rows = rows.take(data.limit.unwrap_or(usize::MAX)).collect_vec();
         let eval = match &data.eval {
             Some(sources) => source::read(sources, data.eval_limit, Needs::Prompt)?,
-            None => Vec::from_iter(hold_out(&mut rows, data.eval_limit, recipe.seed)),
+            None => Vec::from_iter(hold_out(&mut rows, data.eval_limit.unwrap_or(200), recipe.seed)),
         };
+        if data.eval.is_none() && eval.is_empty() {
+            note("Too few rows to hold any out; name files in `data.eval` to compare before and after");
+        }
         let init = recipe.lora.init.as_deref().map(Path::new);
         init.map(peft::Settings::load).transpose()?;
 
-        let base = ModelFiles::open(&recipe.model)?;
+        let mut base = ModelFiles::open(&recipe.model)?;
+        base.chat.set_time(started);
         Muting { layers: recipe.mute.layers.clone().unwrap_or_default(), lambda: 0.0 }.check(&base.config)?;
         choose::check(&recipe, base.config.layers)?;
         let init = init.map(|folder| starting_adapter(folder, &base)).transpose()?;
         let limit = data.max_tokens.min(base.config.max_positions);
-        let examples =
-            Encoder { chat: &base.chat, prompt: &recipe.prompt, role: Role::User }.examples(&rows, limit)?;
+        let encoder = |role| Encoder { chat: &base.chat, prompt: &recipe.prompt, role };
+        let examples = encoder(Role::User).examples(&rows, limit)?;
+        // Made now, so that a bad row does not come to light only after training.
+        let eval_prompts = evaluate::prompts(
+            encoder(recipe.eval.role),
+            &base.config,
+            &eval,
+            Method::Vanilla,
+            recipe.eval.max_new_tokens,
+        )?;
         ensure!(
             !examples.is_empty(),
             "none of the {} training rows is usable: each has a blank answer, or a question and answer that leave \
@@ -102,13 +123,26 @@ impl Job {
             shared_questions: eval_rows.clone().filter(|row| asked.contains(&words(&row.question))).count(),
         };
         counts.tell(limit);
-        let fingerprint =
-            fingerprint(&examples, sample.iter().map(|(_, row)| row).chain(eval_rows), init.as_ref());
-        Ok(Self { recipe, scaled, base, examples, sample, eval, init, counts, fingerprint })
-    }
-
-    pub fn encoder(&self, role: Role) -> Encoder<'_> {
-        Encoder { chat: &self.base.chat, prompt: &self.recipe.prompt, role }
+        let tokens =
+            examples.iter().flat_map(|each| [&each.with_context.tokens, &each.closed_book, &each.answer]);
+        let fingerprint = fingerprint(
+            tokens.chain([&base.chat.stops]),
+            sample.iter().map(|(_, row)| row).chain(eval_rows),
+            init.as_ref(),
+        );
+        Ok(Self {
+            recipe,
+            started,
+            scaled,
+            base,
+            examples,
+            sample,
+            eval,
+            eval_prompts,
+            init,
+            counts,
+            fingerprint,
+        })
     }
 }
 
@@ -126,26 +160,6 @@ impl Counts {
     }
 }
 
-/// Takes up to a tenth of the rows, whole contexts at a time, so that none is on both sides.
-fn hold_out(rows: &mut Vec<Row>, limit: Option<usize>, seed: u64) -> Option<Set> {
-    const FEWEST_WORTH_SCORING: usize = 10;
-    let mut room = (rows.len() / 10).min(limit.unwrap_or(200));
-    let mut contexts = rows.iter().map(|row| &row.context).counts().into_iter().sorted().collect_vec();
-    contexts.shuffle(&mut random(seed, "held-out rows"));
-    let fits = |(context, count): (&String, usize)| {
-        room.checked_sub(count).map(|left| (room = left, context.clone()).1)
-    };
-    let held: HashSet<String> = contexts.into_iter().filter_map(fits).collect();
-    if rows.len() / 10 < FEWEST_WORTH_SCORING || held.is_empty() {
-        note("No rows can be held out for evaluation; name files in `data.eval` to compare before and after");
-        return None;
-    }
-    Some(Set {
-        name: "held-out".into(),
-        rows: rows.extract_if(.., |row| held.contains(&row.context)).collect(),
-    })
-}
-
 fn starting_adapter(folder: &Path, base: &ModelFiles) -> Result<Adapter<Cpu>> {
     let (adapter, _) = peft::read(folder, base).context("cannot start from `lora.init`")?;
     ensure!(
@@ -156,7 +170,7 @@ fn starting_adapter(folder: &Path, base: &ModelFiles) -> Result<Adapter<Cpu>> {
 }
 
 fn fingerprint<'a>(
-    examples: &[Example],
+    tokens: impl Iterator<Item = &'a Vec<u32>>,
     rows: impl Iterator<Item = &'a Row>,
     init: Option<&Adapter<Cpu>>,
 ) -> String {
@@ -164,12 +178,7 @@ fn fingerprint<'a>(
     init.iter()
         .flat_map(|adapter| adapter.updates.values().flatten())
         .for_each(|matrix| digest.update(matrix.to_data().as_bytes()));
-    for tokens in examples
-        .iter()
-        .flat_map(|example| [&example.with_context.tokens, &example.closed_book, &example.answer])
-    {
-        digest.update(bytemuck::cast_slice::<u32, u8>(tokens));
-    }
+    tokens.for_each(|tokens| digest.update(bytemuck::cast_slice::<u32, u8>(tokens)));
     rows.for_each(|row| digest.update(serde_json::json!(row.fields).to_string()));
     hex::encode(digest.finalize())
 }

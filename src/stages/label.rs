@@ -52,7 +52,7 @@ fn answers<B: Kernels>(
 fn beliefs<B: Kernels>(job: &Job, decoder: &Decoder<B>, rows: &[&Row]) -> Result<Vec<Option<String>>> {
     let settings = &job.recipe.locate;
     let prompt = Prompt { closed_book: settings.belief_prompt.clone(), ..job.recipe.prompt.clone() };
-    let encoder = Encoder { prompt: &prompt, ..job.encoder(Role::User) };
+    let encoder = Encoder { chat: &job.base.chat, prompt: &prompt, role: Role::User };
     let prompts: Vec<_> = rows.iter().map(|row| encoder.encode(&row.question, None)).try_collect()?;
     let prompts = prompts
         .iter()

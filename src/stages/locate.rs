@@ -19,7 +19,7 @@ use crate::model::responses::{Reader, Reading, Responses};
 use crate::progress;
 use crate::run::recipe::Ratio;
 
-const FEWEST_OF_A_LABEL: usize = 10;
+pub const FEWEST_OF_A_LABEL: usize = 10;
 
 /// What `layers.json` holds.
 #[derive(Serialize, Deserialize)]

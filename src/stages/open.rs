@@ -3,6 +3,7 @@
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
+use serde::{Deserialize, Serialize};
 
 use crate::data::example::Encoder;
 use crate::data::prompt::{Prompt, Role};
@@ -15,16 +16,26 @@ use crate::model::muting::Muting;
 use crate::model::peft;
 use crate::progress::note;
 use crate::run::checkpoint::Checkpoint;
-use crate::run::folder::{CHECKPOINT, IDENTITY, Identity, LAYERS};
+use crate::run::folder::{CHECKPOINT, IDENTITY, Identity};
 
-/// Beside an export: the prompt that it was trained with.
-pub const PROMPT: &str = "prompt.json";
+/// What an export says of the run that it came from.
+#[derive(Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Origin {
+    pub prompt: Prompt,
+    pub muting: Muting,
+    /// The fingerprint of the run's checkpoint.
+    pub checkpoint: String,
+}
+
+pub const ORIGIN: &str = "parammute.json";
 
 pub struct Model {
     pub base: ModelFiles,
     pub adapter: Option<Adapter<Cpu>>,
+    /// What is still to be applied to the base model's weights.
     pub muting: Muting,
-    pub prompt: Prompt,
+    pub origin: Origin,
 }
 
 impl Model {
@@ -33,13 +44,13 @@ impl Model {
         if folder.join(IDENTITY).exists() {
             return Self::of_run(folder);
         }
-        let prompt = files::read_json_if_present(&folder.join(PROMPT))?.unwrap_or_default();
+        let origin = files::read_json_if_present(&folder.join(ORIGIN))?.unwrap_or_default();
         if !folder.join(peft::CONFIG).exists() {
             return Ok(Self {
                 base: ModelFiles::open(name)?,
                 adapter: None,
                 muting: Muting::default(),
-                prompt,
+                origin,
             });
         }
         let base = peft::Settings::load(folder)?
@@ -50,26 +61,27 @@ impl Model {
             format!("cannot open the base_model_name_or_path of {}", folder.join(peft::CONFIG).display())
         })?;
         let (adapter, muting) = peft::read(folder, &base)?;
-        Ok(Self { base, adapter: Some(adapter), muting, prompt })
+        Ok(Self { base, adapter: Some(adapter), muting, origin })
     }
 
     pub fn of_run(folder: &Path) -> Result<Self> {
-        ensure!(
-            folder.join(IDENTITY).exists(),
-            "{} is not a run folder: it has no {IDENTITY}",
-            folder.display()
-        );
-        let identity = Identity::load(folder)?;
+        let identity = Identity::load_if_present(folder)?;
+        let identity = identity
+            .with_context(|| format!("{} is not a run folder: it has no {IDENTITY}", folder.display()))?;
         ensure!(
             folder.join(CHECKPOINT).exists(),
             "{} has no checkpoint yet; run `parammute train` on it first",
             folder.display()
         );
-        let base = ModelFiles::open(&identity.recipe.model)
-            .with_context(|| format!("cannot open the base model of {}", folder.display()))?;
+        let base = ModelFiles::open(&identity.recipe.model).with_context(|| {
+            format!(
+                "cannot open the run's base model (if it has moved, correct `model` in {})",
+                folder.join(IDENTITY).display()
+            )
+        })?;
         ensure!(
-            base.weights()?.fingerprint() == identity.weights,
-            "the weights of {} are not those that {} was trained on; put those back, or train again",
+            base.fingerprint()? == identity.model,
+            "the weights or config of {} are not those that {} was trained on; put those back, or train again",
             base.name,
             folder.display()
         );
@@ -81,16 +93,20 @@ impl Model {
                 checkpoint.step
             ));
         }
-        Ok(Self {
-            base,
-            adapter: Some(checkpoint.adapter),
-            muting: files::read_json(&folder.join(LAYERS))?,
-            prompt: identity.recipe.prompt,
-        })
+        let Checkpoint { adapter, muting, .. } = checkpoint;
+        let checkpoint = files::fingerprint(&[folder.join(CHECKPOINT)])?;
+        let origin = Origin { prompt: identity.recipe.prompt, muting: muting.clone(), checkpoint };
+        Ok(Self { base, adapter: Some(adapter), muting, origin })
     }
 
     /// Replaces the layers or the λ that the model came with. New layers are silenced by default.
     pub fn mute(&mut self, layers: Option<Vec<usize>>, lambda: Option<f64>) -> Result<()> {
+        let is_merged = self.adapter.is_none() && !self.origin.muting.changes_nothing();
+        ensure!(
+            !is_merged || layers.is_none() && lambda.is_none(),
+            "this model's weights already mute {}; for another muting, give its run or its adapter",
+            self.origin.muting
+        );
         let own = (!self.muting.layers.is_empty()).then_some(self.muting.lambda);
         ensure!(
             lambda.is_none() || layers.is_some() || own.is_some(),
@@ -113,6 +129,6 @@ impl Model {
     }
 
     pub fn encoder(&self, role: Role) -> Encoder<'_> {
-        Encoder { chat: &self.base.chat, prompt: &self.prompt, role }
+        Encoder { chat: &self.base.chat, prompt: &self.origin.prompt, role }
     }
 }

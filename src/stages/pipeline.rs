@@ -2,16 +2,16 @@
 
 use std::path::Path;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 
 use super::choose::{choose, given};
 use super::compare::{Comparison, compare};
-use super::evaluate::{Decoding, Method, PREDICTIONS, predict, write_predictions};
+use super::evaluate::{Decoding, PREDICTIONS, respond, with_predictions, write_predictions};
 use super::export::{Exported, export};
 use super::gradient::Division;
 use super::job::Job;
-use super::locate::{Located, locate};
-use super::open::Model;
+use super::locate::{FEWEST_OF_A_LABEL, Located, locate};
+use super::open::{Model, ORIGIN, Origin};
 use super::train::train;
 use crate::data::row::Needs;
 use crate::data::source::{self, Set};
@@ -46,7 +46,8 @@ impl<B: Kernels> Pipeline<'_, B> {
             format: FORMAT,
             recipe,
             precision: self.precision,
-            weights: self.job.base.weights()?.fingerprint(),
+            started: self.job.started,
+            model: self.job.base.fingerprint()?,
             data,
         })
     }
@@ -69,8 +70,17 @@ impl<B: Kernels> Pipeline<'_, B> {
             .plan(B::memory(&self.device))
     }
 
+    fn needs_gaps(&self) -> bool {
+        self.job.recipe.mute.layers.is_none() && given(&self.job.recipe).is_none()
+    }
+
     /// Checks what needs the weights, unless they are still to be downloaded. Writes nothing.
     pub fn rehearse(&self, folder: &Path) -> Result<()> {
+        let rows = self.job.sample.len();
+        ensure!(
+            rows >= 2 * FEWEST_OF_A_LABEL || !self.needs_gaps(),
+            "locating needs at least {FEWEST_OF_A_LABEL} rows of each label, and has {rows} in all; give more, or pin `mute.layers`"
+        );
         if self.job.base.needs_download() {
             note("The weights are not downloaded yet, so they and the run folder were not checked");
             return Ok(());
@@ -87,12 +97,13 @@ impl<B: Kernels> Pipeline<'_, B> {
     /// Measures the gaps if the layers depend on them, or if `with_gaps` asks for them anyway.
     pub fn locate(&self, run: &RunFolder, with_gaps: bool) -> Result<Located> {
         let recipe = &self.job.recipe;
-        let with_gaps = with_gaps || recipe.mute.layers.is_none() && given(recipe).is_none();
+        let with_gaps = with_gaps || self.needs_gaps();
         let located = match files::read_json_if_present::<Located>(&run.join(LAYERS))? {
             Some(located) if located.evidence.is_some() || !with_gaps => located,
             _ if with_gaps => locate(self.job, &self.decoder()?)?,
             _ => Located { choice: choose(self.job, &self.decoder()?, &[])?, evidence: None },
         };
+        located.choice.muting.check(&self.job.base.config)?;
         files::write_json(&run.join(LAYERS), &located)?;
         files::write(
             &run.join(RECIPE),
@@ -105,6 +116,12 @@ impl<B: Kernels> Pipeline<'_, B> {
         let (job, path) = (self.job, run.join(CHECKPOINT));
         let state = if path.exists() {
             let state = Checkpoint::load(&path, &job.base.config, &self.device)?;
+            ensure!(
+                state.muting == *muting,
+                "{} was trained muting {}; undo the change to its {LAYERS}",
+                run.path.display(),
+                state.muting
+            );
             if state.is_finished() {
                 note("Training has already finished");
                 return Ok(());
@@ -121,7 +138,7 @@ impl<B: Kernels> Pipeline<'_, B> {
                 &self.device,
             );
             job.init.iter().for_each(|init| adapter.start_from(&init.to(&self.device), &job.base.config));
-            Checkpoint::start(adapter)
+            Checkpoint::start(adapter, muting.clone())
         };
         let division = Division {
             pass_tokens: B::pass_tokens(job.base.config.hidden),
@@ -175,25 +192,21 @@ impl<B: Kernels> Pipeline<'_, B> {
         }
         let sampling = Sampling { temperature: settings.temperature, seed: self.job.recipe.seed };
         let decoding = Decoding { max_new_tokens: settings.max_new_tokens, sampling };
-        let sets = predict(
-            &decoder()?,
-            self.job.encoder(settings.role),
-            sets.clone(),
-            Method::Vanilla,
-            decoding,
-            task,
-        )?;
+        let answers = respond(&decoder()?, &self.job.base.chat, &self.job.eval_prompts, decoding, task)?;
+        let sets = with_predictions(sets.clone(), answers);
         write_predictions(path, &sets).map(|()| sets)
     }
 
     pub fn export(&self, run: &RunFolder, tuned: &Model) -> Result<Vec<Exported>> {
         let export = |&format: &Format| {
             let path = run.join(if format == Format::Adapter { ADAPTER } else { MERGED });
-            if path.exists() {
-                Ok(Exported { format, path, drift: None })
-            } else {
-                export(tuned, format, self.precision, &path)
+            match files::read_json_if_present::<Origin>(&path.join(ORIGIN))? {
+                Some(origin) if origin == tuned.origin => return Ok(Exported { format, path, drift: None }),
+                // Of an earlier checkpoint.
+                Some(_) => std::fs::remove_dir_all(&path)?,
+                None => {}
             }
+            export(tuned, format, self.precision, &path)
         };
         self.job.recipe.export.formats.iter().map(export).collect()
     }

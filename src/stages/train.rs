@@ -35,7 +35,8 @@ pub fn train<B: Kernels, L: Loss>(
     let task = progress::task("Training", steps - first, "steps");
     let diverged = |step| {
         format!(
-            "the loss or its gradient is not finite at step {step}, so training has stopped; any earlier checkpoint is kept. Lower `train.learning_rate`"
+            "the loss or its gradient is not finite at step {step}, so training has stopped; any earlier \
+             checkpoint is kept. Lower `train.learning_rate`, with another --out"
         )
     };
     for (step, batch) in batches(job).enumerate().take(steps).skip(first) {
@@ -119,7 +120,7 @@ fn learning_rate(job: &Job, step: usize) -> f64 {
 
 /// Takes the state apart, so that nothing shares its matrices and they are updated in place.
 fn update<B: Kernels>(state: Checkpoint<B>, gradients: Vec<Matrix<B>>, adamw: AdamW) -> Checkpoint<B> {
-    let Checkpoint { step, mut adapter, moments } = state;
+    let Checkpoint { step, muting, mut adapter, moments } = state;
     let (sites, values): (Vec<_>, Vec<_>) = std::mem::take(&mut adapter.updates).into_iter().unzip();
     let trained = values.into_iter().flatten().zip_eq(moments).map(|(value, [mean, variance])| Trained {
         value,
@@ -130,5 +131,5 @@ fn update<B: Kernels>(state: Checkpoint<B>, gradients: Vec<Matrix<B>>, adamw: Ad
     let (values, moments): (Vec<_>, _) =
         trained.into_iter().map(|each| (each.value, [each.mean, each.variance])).unzip();
     adapter.updates = sites.into_iter().zip(values.into_iter().tuples().map(|(a, b)| [a, b])).collect();
-    Checkpoint { step: step + 1, adapter, moments }
+    Checkpoint { step: step + 1, muting, adapter, moments }
 }

@@ -190,8 +190,7 @@ pub fn forward<E: Operand>(qkv: Matrix, memory: Matrix, heads: Heads, spans: &[S
             }
         });
     });
-    // SAFETY: the tasks cover the output.
-    unsafe { output.finish() }.into_matrix()
+    output.finish().into_matrix()
 }
 
 pub fn backward<E: Operand>(qkv: Matrix, heads: Heads, spans: &[Span], dy: Matrix) -> Matrix {
@@ -200,8 +199,7 @@ pub fn backward<E: Operand>(qkv: Matrix, heads: Heads, spans: &[Span], dy: Matri
     let (tasks, dq) = (tasks(heads, spans), Output::<E>::new(dy.rows, heads.query_width()));
     let shares: Vec<_> =
         tasks.par_iter().with_max_len(1).map(|task| task_backward(task, qkv, dy, &dq)).collect();
-    // SAFETY: the tasks cover `dq`.
-    let dq = unsafe { dq.finish() };
+    let dq = dq.finish();
 
     // A shared prefix collects from many tasks, always in the same order.
     let mut dq_row = vec![None; qkv.rows];

@@ -54,8 +54,7 @@ pub fn product<E: Operand, O: Operand>(
             }
         });
     });
-    // SAFETY: the blocks cover the output.
-    unsafe { output.finish() }
+    output.finish()
 }
 
 pub fn unchanged(_row: usize, _column: usize, _sums: &mut [f32]) {}

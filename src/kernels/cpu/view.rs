@@ -134,8 +134,8 @@ impl<'a> View<'a> {
     }
 }
 
-/// A new matrix that threads fill in disjoint pieces. It is not cleared first, which would cost as
-/// much as some kernels do.
+/// A new matrix that threads fill in disjoint pieces. Until then it holds arbitrary numbers, since
+/// clearing it would cost as much as some kernels do.
 pub struct Output<E> {
     values: Vec<E>,
     start: *mut E,
@@ -148,11 +148,17 @@ unsafe impl<E: Operand> Sync for Output<E> {}
 impl<E: Operand> Output<E> {
     pub fn new(rows: usize, columns: usize) -> Self {
         let mut values = Vec::with_capacity(rows * columns);
-        Self { start: values.as_mut_ptr(), values, shape: [rows, columns] }
+        let start: *mut E = values.as_mut_ptr();
+        // SAFETY: for all the compiler knows the assembly writes the memory, and any bits are a valid `E`.
+        unsafe {
+            std::arch::asm!("/* {} */", in(reg) start, options(nostack, preserves_flags));
+            values.set_len(rows * columns);
+        }
+        Self { start, values, shape: [rows, columns] }
     }
 
     /// # Safety
-    /// No two pieces in use may overlap, and a piece must be written before it is read.
+    /// No two pieces in use may overlap.
     #[inline(always)]
     #[allow(clippy::mut_from_ref)]
     pub unsafe fn piece(&self, row: usize, column: usize, length: usize) -> &mut [E] {
@@ -161,11 +167,7 @@ impl<E: Operand> Output<E> {
         unsafe { std::slice::from_raw_parts_mut(self.start.add(row * self.shape[1] + column), length) }
     }
 
-    /// # Safety
-    /// Every element must have been written.
-    pub unsafe fn finish(mut self) -> Dense {
-        // SAFETY: the capacity is this much, and the caller has filled it.
-        unsafe { self.values.set_len(self.shape[0] * self.shape[1]) };
+    pub fn finish(self) -> Dense {
         Dense(FlexTensor::from_data(TensorData::new(self.values, self.shape)))
     }
 }
@@ -178,6 +180,5 @@ pub fn by_rows<E: Operand>(rows: usize, columns: usize, fill: impl Fn(usize, &mu
         // SAFETY: each row is given out once.
         fill(row, unsafe { output.piece(row, 0, columns) });
     });
-    // SAFETY: every row has been filled.
-    unsafe { output.finish() }
+    output.finish()
 }
