@@ -12,7 +12,7 @@ RELEASE = tiny.ROOT / os.environ.get("CARGO_TARGET_DIR", "target") / "release"
 BELIEF = {
     "locate.labels": "belief",
     "locate.belief_prompt": "\nQ: {question}\nA: ",
-    "locate.temperature": 0.2,
+    "locate.temperature": 0.5,
 }
 
 

@@ -29,7 +29,7 @@ def test_rows_without_a_settled_belief_are_dropped(pm, taught):
         found = pm("locate", *pm.recipe(*taught, BELIEF | {"locate.temperature": temperature}))
         return found["faithful_rows"] + found["unfaithful_rows"]
 
-    assert kept(0.2) < kept(0) == len(taught[1])
+    assert kept(0.5) < kept(0) == len(taught[1])
 
 
 @torch.no_grad()

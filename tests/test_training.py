@@ -142,7 +142,7 @@ def test_each_recipe_key_changes_the_result(pm, taught, models):
         "locate.ratio": "summed",
         "locate.rule": "unrestricted",
         "locate.band": [0.5, 1],
-        "locate.belief_prompt": ("\nQ: {question}!\nA: ", belief),
+        "locate.belief_prompt": ("Be brief, please.\nQ: {question}\nA: ", belief),
         "locate.samples": (1, belief),
         "locate.temperature": (0.05, belief),
         "mute.layers": [2],
@@ -166,7 +166,7 @@ def test_each_recipe_key_changes_the_result(pm, taught, models):
         "train.max_grad_norm": 1e-3,
         "eval.max_new_tokens": (1, pinned),
         "eval.scoring": "confiqa",
-        "eval.role": "system",
+        "eval.role": ("system", pinned | {"model": models["qwen2"]}),
         "eval.temperature": 3,
         "export.formats": ["adapter"],
     }

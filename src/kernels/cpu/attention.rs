@@ -144,8 +144,8 @@ fn padded(row: &mut [f32], visible: usize, filler: f32) -> &mut [f32] {
     let row = &mut row[..visible.next_multiple_of(LANES)];
     let last = row.last_chunk_mut::<LANES>().expect("a query sees itself");
     let kept = ((visible - 1) % LANES) as u32;
-    for lane in 0..LANES {
-        last[lane] = if lane as u32 <= kept { last[lane] } else { filler };
+    for (lane, value) in last.iter_mut().enumerate() {
+        *value = if lane as u32 <= kept { *value } else { filler };
     }
     row
 }
