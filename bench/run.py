@@ -116,7 +116,7 @@ class Bench:
             "rows/s",
             lambda: c.evaluate(data, rows),
             lambda batch: c.peer("generate", [*peer, batch]),
-            ["8", "16"],
+            ["2", "4", "8"],
         )
 
     def llama_cpp(self) -> None:
@@ -124,7 +124,7 @@ class Bench:
             return print("llama.cpp: skipped; give --llama-server")
         rows, settings = (
             read_rows(self.answered, 64),
-            ["f16 16 on", "bf16 16 on", "bf16 16 off", "bf16 8 off"],
+            ["f16 16 on", "bf16 16 on", "bf16 8 off"],
         )
         self.race(
             "eval, against llama.cpp",

@@ -167,8 +167,7 @@ pub fn forward<E: Operand>(qkv: Matrix, memory: Matrix, heads: Heads, spans: &[S
     tasks(heads, spans).into_par_iter().with_max_len(1).for_each(|task| {
         SCRATCH.with_borrow_mut(|([keys_across, values_down, ..], [queries, scores, weights, results, ..])| {
             let [keys, values] = task.keys_and_values(memory.view());
-            keys.prefetch(0, 1);
-            values.prefetch(0, 1);
+            keys.prefetch(0..keys.rows);
             keys_across.pack::<E>(Right::Transposed(keys));
             values_down.pack::<E>(Right::Plain(values));
             for block in task.blocks() {

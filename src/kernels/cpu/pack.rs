@@ -15,6 +15,9 @@ use super::view::View;
 /// The columns of a panel: four AVX-512 vectors.
 pub const PANEL: usize = 64;
 
+/// The CPU does not foresee short rows that lie far apart, so they are fetched this early.
+const STEPS_AHEAD: usize = 12;
+
 /// One step of a product: for each column of a panel, one f32 or two consecutive bf16.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C, align(64))]
@@ -38,12 +41,7 @@ pub enum Right<'a> {
     Transposed(View<'a>),
 }
 
-impl<'a> Right<'a> {
-    pub fn view(self) -> View<'a> {
-        let (Self::Plain(view) | Self::Transposed(view)) = self;
-        view
-    }
-
+impl Right<'_> {
     pub fn depth(&self) -> usize {
         match self {
             Self::Plain(view) => view.rows,
@@ -84,6 +82,7 @@ impl Panels {
                     (converted::<E>(view, &mut self.converted), &mut self.lines, self.steps);
                 vectorised! {
                     for step in 0..steps {
+                        view.prefetch((step + STEPS_AHEAD) * E::PER_WORD..(step + STEPS_AHEAD + 1) * E::PER_WORD);
                         for (panel, first) in (0..view.columns).step_by(PANEL).enumerate() {
                             interleave::<E>(view, step, first, &mut lines[panel * steps + step].0);
                         }

@@ -11,7 +11,7 @@ use super::pack::{Left, Line, PANEL, Panels, Right};
 use super::tile::{Sums, TILE_ROWS, multiply};
 use super::view::{Dense, Output};
 
-// A block's packed operand, the next one and the block's sums share a core's L2 cache.
+// A block's packed operand and its sums share a core's L2 cache.
 const BLOCK_ROWS: usize = 1056;
 const BLOCK_PANELS: usize = 2;
 const PASS_STEPS: usize = 576;
@@ -41,10 +41,9 @@ pub fn product<E: Operand, O: Operand>(
     let (rows, columns) = (parts[0][0].0.rows, parts.iter().map(|terms| terms[0].1.columns()).sum());
     let output = Output::<O>::new(rows, columns);
     let parts: Vec<_> = parts.iter().map(passes).collect();
-    let blocks = blocks(&parts, rows, columns);
-    blocks.par_iter().enumerate().with_max_len(1).for_each(|(index, block)| {
+    blocks(&parts, rows, columns).par_iter().with_max_len(1).for_each(|block| {
         let (column, width) = (block.offset + block.columns.start, block.columns.len());
-        block.compute(blocks.get(index + 1), live, |rows, sums, stride| {
+        block.compute(live, |rows, sums, stride| {
             vectorised! {
                 for (row, sums) in rows.zip(sums.chunks_mut(stride)) {
                     finish(row, column, &mut sums[..width]);
@@ -115,19 +114,9 @@ fn passes<'a, E: Operand>(terms: &Terms<'a, E>) -> Vec<Terms<'a, E>> {
     passes
 }
 
-impl<'a, E: Operand> Block<'a, E> {
-    fn operands(&self, pass: usize) -> impl Iterator<Item = Right<'a>> {
-        self.passes[pass].iter().map(|(left, right)| right.part(0..left.depth, self.columns.clone()))
-    }
-
+impl<E: Operand> Block<'_, E> {
     /// Hands each tile of rows to `done` while its sums are still in the nearest cache.
-    /// Meanwhile it fetches what will be packed next, in the end for the block `next`.
-    fn compute(
-        &self,
-        next: Option<&Self>,
-        live: Option<&[bool]>,
-        done: impl Fn(Range<usize>, &mut [f32], usize),
-    ) {
+    fn compute(&self, live: Option<&[bool]>, done: impl Fn(Range<usize>, &mut [f32], usize)) {
         let stride = self.columns.len().next_multiple_of(PANEL);
         let tiles = self.rows.len().div_ceil(TILE_ROWS);
         // Sums are kept only from pass to pass.
@@ -135,19 +124,11 @@ impl<'a, E: Operand> Block<'a, E> {
         SCRATCH.with_borrow_mut(|(panels, sums)| {
             let sums = Line::room::<f32>(sums, kept * TILE_ROWS * stride);
             for (pass, terms) in self.passes.iter().enumerate() {
-                let is_last = pass + 1 == self.passes.len();
-                let ahead = if is_last { next.map(|next| (next, 0)) } else { Some((self, pass + 1)) };
-                let ahead: Vec<_> =
-                    ahead.into_iter().flat_map(|(block, pass)| block.operands(pass)).collect();
                 panels.resize_with(panels.len().max(terms.len()), Panels::default);
-                panels
-                    .iter_mut()
-                    .zip(self.operands(pass))
-                    .for_each(|(panels, right)| panels.pack::<E>(right));
+                for (panels, (left, right)) in panels.iter_mut().zip(terms) {
+                    panels.pack::<E>(right.part(0..left.depth, self.columns.clone()));
+                }
                 for (tile, rows) in pieces(self.rows.clone(), TILE_ROWS).enumerate() {
-                    if tiles > 1 {
-                        ahead.iter().for_each(|right| right.view().prefetch(tile, tiles));
-                    }
                     let values = &mut sums[tile % kept * TILE_ROWS * stride..][..TILE_ROWS * stride];
                     if live.is_none_or(|live| live[rows.clone()].contains(&true)) {
                         for (term, ((left, _), panels)) in terms.iter().zip(&*panels).enumerate() {
@@ -157,7 +138,7 @@ impl<'a, E: Operand> Block<'a, E> {
                     } else {
                         values.fill(0.0);
                     }
-                    if is_last {
+                    if pass + 1 == self.passes.len() {
                         done(rows, values, stride);
                     }
                 }

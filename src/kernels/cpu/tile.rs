@@ -127,6 +127,9 @@ impl<E: Operand, const ROWS: usize> Tile<'_, E, ROWS> {
         self.strip(0, |tile, sums| {
             let whole = tile.left.depth / 2;
             for (step, line) in tile.panel[..whole].iter().enumerate() {
+                // The next tile's rows, in turn.
+                let ahead = (ROWS + step % 8) * tile.left.row_stride + step * tile.left.step_stride;
+                _mm_prefetch::<_MM_HINT_T1>(tile.left.bytes.as_ptr().wrapping_add(ahead).cast());
                 for (row, sums) in sums.iter_mut().enumerate() {
                     // SAFETY: both are in range.
                     add(sums, unsafe { tile.read(row, step) }, line);

@@ -99,9 +99,10 @@ impl<'a> View<'a> {
         bytemuck::cast_slice(self.row_bytes(row))
     }
 
-    /// Starts to bring the `share`-th of `shares` equal parts of this view into the L2 cache.
-    pub fn prefetch(&self, share: usize, shares: usize) {
-        for row in self.rows * share / shares..self.rows * (share + 1) / shares {
+    /// Starts to bring those of `rows` that exist into the L2 cache.
+    #[inline(always)]
+    pub fn prefetch(&self, rows: Range<usize>) {
+        for row in rows.start..rows.end.min(self.rows) {
             let row = self.row_bytes(row);
             for _byte in row.iter().step_by(64).chain(row.last()) {
                 #[cfg(target_arch = "x86_64")]
