@@ -123,8 +123,7 @@ class Bench:
         if not (server := self.server):
             return print("llama.cpp: skipped; give --llama-server")
         rows, settings = (
-            read_rows(self.answered, 64),
-            ["f16 16 on", "bf16 16 on", "bf16 8 off"],
+            read_rows(self.answered, 16), ["f16 16 on", "bf16 16 off"],
         )
         self.race(
             "eval, against llama.cpp",
