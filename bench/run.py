@@ -122,9 +122,7 @@ class Bench:
     def llama_cpp(self) -> None:
         if not (server := self.server):
             return print("llama.cpp: skipped; give --llama-server")
-        rows, settings = (
-            read_rows(self.answered, 16), ["f16 16 on", "bf16 16 off"],
-        )
+        rows, settings = read_rows(self.answered, 16), ["f16 16 on", "bf16 16 off"]
         self.race(
             "eval, against llama.cpp",
             "rows/s",
