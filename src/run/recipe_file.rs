@@ -151,8 +151,14 @@ fn check_key(key: &str) -> Result<()> {
 
 fn to_recipe(settings: &Settings) -> Result<Recipe> {
     let text: String = settings.iter().map(|(key, value)| format!("{key} = {value}\n")).collect();
-    serde_path_to_error::deserialize(toml::Deserializer::parse(&text)?)
-        .map_err(|error| anyhow!("`{}`: {}", error.path(), error.inner().message()))
+    let recipe = serde_path_to_error::deserialize(toml::Deserializer::parse(&text)?)
+        .map_err(|error| anyhow!("`{}`: {}", error.path(), error.inner().message()))?;
+    // The TOML library drops what a list has beyond a pair.
+    for (key, read) in flatten(Table::try_from(&recipe)?) {
+        let lists = read.as_array().zip(settings.get(&key).and_then(Value::as_array));
+        ensure!(lists.is_none_or(|(read, given)| read.len() == given.len()), "`{key}` takes two values");
+    }
+    Ok(recipe)
 }
 
 #[cfg(test)]
