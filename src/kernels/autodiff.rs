@@ -65,21 +65,38 @@ fn record<B: Kernels, const N: usize>(
     }
 }
 
-pub fn norm<B: Kernels>(x: &Var<B>, weight: &Vector<B>, epsilon: f32, dtype: DType) -> Var<B> {
-    let (input, weight) = (value(x), weight.clone());
-    let y = B::norm(input.clone(), &weight, epsilon, dtype);
-    record([x], y, move |dy| [Some(B::norm_backward(input, &weight, epsilon, dy))])
+/// The input of a linear, with the means to have it again in the backward. Norms and gates are
+/// computed twice, which costs far less than keeping them.
+pub struct Input<B: Kernels> {
+    pub var: Var<B>,
+    again: Box<dyn Fn() -> Matrix<B> + Send>,
+}
+
+pub fn kept<B: Kernels>(var: Var<B>) -> Input<B> {
+    let kept = value(&var);
+    Input { var, again: Box::new(move || kept.clone()) }
+}
+
+pub fn norm<B: Kernels>(x: &Var<B>, weight: &Vector<B>, epsilon: f32, dtype: DType) -> Input<B> {
+    let saved = (value(x), weight.clone());
+    let (input, weight) = saved.clone();
+    let again = Box::new(move || B::norm(saved.0.clone(), &saved.1, epsilon, dtype));
+    Input {
+        var: record([x], again(), move |dy| [Some(B::norm_backward(input, &weight, epsilon, dy))]),
+        again,
+    }
 }
 
 /// With a `residual` the result is f32, like the stream that it joins.
 ///
 /// Gradients flow only through a linear that has LoRA, as all do in training.
 pub fn project<B: Kernels>(
-    x: &Var<B>,
+    Input { var: x, again }: Input<B>,
     linear: &Linear<B>,
     lora: Option<&Lora<Autodiff<B>>>,
     residual: Option<&Var<B>>,
 ) -> Var<B> {
+    let x = &x;
     let inner = lora.map(|lora| Lora { a: value(&lora.a), b: value(&lora.b), scale: lora.scale });
     let dtype = residual.unwrap_or(x).dtype();
     let (y, trace) = B::project(value(x), linear, inner, residual.map(value), dtype);
@@ -89,7 +106,7 @@ pub fn project<B: Kernels>(
     };
     let (linear, want_dx, joins) = (linear.clone(), is_tracked(x), residual.is_some());
     record([x, &lora.a, &lora.b, residual.unwrap_or(x)], y, move |dy| {
-        let (dx, [da, db]) = B::project_backward(&linear, trace, dy.clone(), want_dx);
+        let (dx, [da, db]) = B::project_backward(&linear, trace, again(), dy.clone(), want_dx);
         [dx, Some(da), Some(db), joins.then_some(dy)]
     })
 }
@@ -106,9 +123,10 @@ pub fn attend<B: Kernels>(qkv: &Var<B>, heads: Heads, spans: &Arc<[Span]>) -> Va
     record([qkv], y, move |dy| [Some(B::attend_backward(input, heads, &spans, dy))])
 }
 
-pub fn gate<B: Kernels>(gate_up: &Var<B>) -> Var<B> {
-    let input = value(gate_up);
-    record([gate_up], B::gate(input.clone()), move |dy| [Some(B::gate_backward(input, dy))])
+pub fn gate<B: Kernels>(gate_up: &Var<B>) -> Input<B> {
+    let (input, saved) = (value(gate_up), value(gate_up));
+    let again = Box::new(move || B::gate(saved.clone()));
+    Input { var: record([gate_up], again(), move |dy| [Some(B::gate_backward(input, dy))]), again }
 }
 
 /// The given rows of the f32 residual stream; a row may be given more than once.

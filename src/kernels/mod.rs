@@ -62,10 +62,9 @@ pub struct Lora<B: Backend> {
     pub scale: f32,
 }
 
-/// What the backward of a linear with LoRA needs from its forward.
+/// What the backward of a linear with LoRA needs from its forward, besides the input.
 pub struct LoraTrace<B: Backend> {
     pub lora: Lora<B>,
-    pub x: Matrix<B>,
     /// `scale · x · Aᵀ`
     pub low: Matrix<B>,
 }
@@ -182,10 +181,11 @@ pub trait Kernels: Backend {
     fn project_backward(
         linear: &Linear<Self>,
         trace: LoraTrace<Self>,
+        x: Matrix<Self>,
         dy: Matrix<Self>,
         want_dx: bool,
     ) -> (Option<Matrix<Self>>, [Matrix<Self>; 2]) {
-        portable::project_backward(linear, trace, dy, want_dx)
+        portable::project_backward(linear, trace, x, dy, want_dx)
     }
 
     /// Applies RoPE to the queries and keys. Its backward is the opposite rotation.

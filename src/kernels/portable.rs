@@ -45,11 +45,11 @@ pub fn project<B: Backend>(
 ) -> (Matrix<B>, Option<LoraTrace<B>>) {
     let trace = lora.map(|lora| {
         let low = x.clone().matmul(lora.a.clone().transpose()) * lora.scale;
-        LoraTrace { lora, x: x.clone(), low }
+        LoraTrace { lora, low }
     });
     let parts = linear.parts().enumerate().map(|(part, (weight, columns))| {
         let y = x.clone().matmul(wide(weight).transpose());
-        let Some(LoraTrace { lora, low, .. }) = &trace else { return y };
+        let Some(LoraTrace { lora, low }) = &trace else { return y };
         let rank = lora.b.dims()[0];
         y + low.clone().narrow(1, part * rank, rank).matmul(lora.b.clone().slice(s![.., columns]))
     });
@@ -61,7 +61,8 @@ pub fn project<B: Backend>(
 
 pub fn project_backward<B: Backend>(
     linear: &Linear<B>,
-    LoraTrace { lora, x, low }: LoraTrace<B>,
+    LoraTrace { lora, low }: LoraTrace<B>,
+    x: Matrix<B>,
     dy: Matrix<B>,
     want_dx: bool,
 ) -> (Option<Matrix<B>>, [Matrix<B>; 2]) {

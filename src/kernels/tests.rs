@@ -108,12 +108,12 @@ proptest! {
         };
         let lora = Some(Lora { a, b, scale: 0.3 });
         let trace = portable::project(x.clone(), &linear, lora.clone(), None).1.unwrap();
-        check(portable::project_backward(&linear, trace, dy.clone(), true), DType::F32);
+        check(portable::project_backward(&linear, trace, x.clone(), dy.clone(), true), DType::F32);
         for dtype in operand_types() {
             let output = if extras { DType::F32 } else { dtype };
             let (actual, trace) = Cpu::project(cast(&x, dtype), &linear, lora.clone(), residual.clone(), output);
             assert_close(actual, &y, dtype);
-            check(Cpu::project_backward(&linear, trace.unwrap(), cast(&dy, output), true), dtype);
+            check(Cpu::project_backward(&linear, trace.unwrap(), cast(&x, dtype), cast(&dy, output), true), dtype);
         }
     }
 

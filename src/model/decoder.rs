@@ -12,7 +12,7 @@ use super::config::{Config, Site};
 use super::muting::Muting;
 use super::tensors::Tensors;
 use crate::data::forest::Batch;
-use crate::kernels::autodiff::{self as ops, Var, constant};
+use crate::kernels::autodiff::{self as ops, Input, Var, constant};
 use crate::kernels::{Kernels, Linear, Lora, Matrix, Precision, Rotation, Vector, portable::indices};
 
 /// Cheap to clone: clones share their weights.
@@ -198,25 +198,25 @@ impl<B: Kernels> Decoder<B> {
 
     pub fn logits(&self, state: &Var<B>) -> Matrix<B> {
         let head = Linear { weights: vec![self.head.clone()], gain: None, bias: None };
-        B::project(self.normed(state, &self.norm).inner(), &head, None, None, DType::F32).0
+        B::project(self.normed(state, &self.norm).var.inner(), &head, None, None, DType::F32).0
     }
 
     /// Each row's NLL of its target, as a column.
     pub fn nll(&self, state: &Var<B>, targets: &[u32]) -> Var<B> {
-        ops::nll(&self.normed(state, &self.norm), &self.head, targets)
+        ops::nll(&self.normed(state, &self.norm).var, &self.head, targets)
     }
 
-    fn normed(&self, x: &Var<B>, weight: &Vector<B>) -> Var<B> {
+    fn normed(&self, x: &Var<B>, weight: &Vector<B>) -> Input<B> {
         ops::norm(x, weight, self.config.norm_epsilon, self.operand_type)
     }
 
-    fn linear(&self, layer: usize, site: Site, x: &Var<B>, residual: Option<&Var<B>>) -> Var<B> {
+    fn linear(&self, layer: usize, site: Site, x: Input<B>, residual: Option<&Var<B>>) -> Var<B> {
         ops::project(x, &self.layers[layer].linears[site as usize], self.loras.get(&(layer, site)), residual)
     }
 
     fn attention(&self, layer: usize, x: Var<B>, pass: &mut Pass<B>) -> Var<B> {
         let (heads, batch) = (self.config.heads, pass.batch);
-        let qkv = self.linear(layer, Site::Qkv, &self.normed(&x, &self.layers[layer].attention_norm), None);
+        let qkv = self.linear(layer, Site::Qkv, self.normed(&x, &self.layers[layer].attention_norm), None);
         let qkv = ops::rotate(&qkv, heads, &pass.rotation);
         let is_last = layer + 1 == self.config.layers;
         let (x, spans) = if is_last {
@@ -233,7 +233,7 @@ impl<B: Kernels> Decoder<B> {
                 constant(B::attend(qkv.inner(), memory.clone(), heads, spans))
             }
         };
-        self.linear(layer, Site::Output, &attended, Some(&x))
+        self.linear(layer, Site::Output, ops::kept(attended), Some(&x))
     }
 
     fn ffn(&self, layer: usize, x: Var<B>, pass: &mut Pass<B>) -> Var<B> {
@@ -241,7 +241,7 @@ impl<B: Kernels> Decoder<B> {
             let bias = &self.layers[layer].linears[Site::Down as usize].bias;
             return bias.iter().fold(x, |x, bias| x + constant(bias.clone().unsqueeze()));
         }
-        let gate_up = self.linear(layer, Site::GateUp, &self.normed(&x, &self.layers[layer].ffn_norm), None);
+        let gate_up = self.linear(layer, Site::GateUp, self.normed(&x, &self.layers[layer].ffn_norm), None);
         if let Some(watch) = &mut pass.watch {
             let mut watched = gate_up.clone().inner();
             if layer + 1 < self.config.layers {
@@ -249,6 +249,6 @@ impl<B: Kernels> Decoder<B> {
             }
             watch(layer, watched.narrow(1, 0, self.config.ffn).cast(DType::F32));
         }
-        self.linear(layer, Site::Down, &ops::gate(&gate_up), Some(&x))
+        self.linear(layer, Site::Down, ops::gate(&gate_up), Some(&x))
     }
 }

@@ -74,14 +74,16 @@ impl Training<'_> {
                 (projections[0].inputs, projections.iter().map(|each| each.outputs).sum::<usize>());
             weights += inputs * outputs;
             trained += self.rank * (projections.len() * inputs + outputs);
-            activations[layer] += (inputs + projections.len() * self.rank) * self.operand.size();
-            if matches!(site, Site::Qkv | Site::GateUp) {
-                activations[layer] += outputs * self.operand.size() + 4 * config.hidden;
-            }
+            let low = projections.len() * self.rank;
+            activations[layer] += match site {
+                Site::Qkv | Site::GateUp => (low + outputs) * self.operand.size() + 4 * config.hidden,
+                Site::Output => (low + inputs) * self.operand.size(),
+                Site::Down => low * self.operand.size(),
+            };
         }
         let kept = activations.windows(stretch).map(|window| window.iter().sum::<usize>()).max().unwrap_or(0);
         let per_token =
-            kept + 2 * activations.iter().max().unwrap_or(&0) + config.layers / stretch * 4 * config.hidden;
+            kept + 3 * activations.iter().max().unwrap_or(&0) + config.layers / stretch * 4 * config.hidden;
         // The adapter, its two moments, the batch's gradient and that of one pass, all in f32.
         OVERHEAD + weights * config.weight_size + trained * 5 * 4 + self.tokens * per_token
     }

@@ -6,7 +6,7 @@ use pulp::Arch;
 
 pub struct Isa {
     pub arch: Arch,
-    /// AVX-512 with its bf16 dot product.
+    /// AVX-512 with its bf16 and 8-bit dot products.
     pub bf16: bool,
 }
 
@@ -18,7 +18,8 @@ fn detect() -> Isa {
         Some(_) => pulp::x86::V3::try_new().map_or(Arch::Scalar, Arch::V3),
         None => Arch::new(),
     };
-    Isa { arch, bf16: matches!(arch, Arch::V4(_)) && is_x86_feature_detected!("avx512bf16") }
+    let has_dots = is_x86_feature_detected!("avx512bf16") && is_x86_feature_detected!("avx512vnni");
+    Isa { arch, bf16: matches!(arch, Arch::V4(_)) && has_dots }
 }
 
 #[cfg(not(target_arch = "x86_64"))]

@@ -1,5 +1,8 @@
 //! A frozen linear with LoRA. Gain, bias and residual are applied as the sums leave the product.
 
+use burn::tensor::DType;
+
+use super::coarse::Quantised;
 use super::isa::vectorised;
 use super::math::Operand;
 use super::pack::{Left, Right};
@@ -24,12 +27,12 @@ pub fn forward<E: Operand, O: Operand>(
     let update = lora.as_ref().map(|lora| {
         let a = Dense::of(&lora.a);
         (
-            product::<E, E>(&[vec![(input, Right::Transposed(a.view()))]], None, scaled(lora.scale)),
+            product::<Left<E>, E>(&[vec![(input, Right::Transposed(a.view()))]], None, scaled(lora.scale)),
             Dense::of(&lora.b),
         )
     });
     let weights: Vec<Dense> = linear.weights.iter().map(Dense::of).collect();
-    let parts: Vec<Terms<E>> = (linear.parts().zip(&weights).enumerate())
+    let parts: Vec<Terms<Left<E>>> = (linear.parts().zip(&weights).enumerate())
         .map(|(part, ((_, columns), weight))| {
             let update = update.as_ref().map(|(low, b)| {
                 let rank = b.view().rows;
@@ -46,7 +49,7 @@ pub fn forward<E: Operand, O: Operand>(
         [linear.gain.as_ref().map(Dense::of), linear.bias.as_ref().map(Dense::of), residual.map(Dense::new)];
     let [gain, bias, residual] = dense.each_ref().map(|dense| dense.as_ref().map(Dense::values::<f32>));
     let width = linear.outputs();
-    let y = product::<E, O>(
+    let y = product::<Left<E>, O>(
         &parts,
         None,
         #[inline(always)]
@@ -64,7 +67,7 @@ pub fn forward<E: Operand, O: Operand>(
             }
         },
     );
-    let trace = lora.zip(update).map(|(lora, (low, _))| LoraTrace { lora, x, low: low.into_matrix() });
+    let trace = lora.zip(update).map(|(lora, (low, _))| LoraTrace { lora, low: low.into_matrix() });
     (y.into_matrix(), trace)
 }
 
@@ -89,7 +92,8 @@ fn operand<E: Operand>(dy: Matrix, gain: Option<&Vector>) -> Dense {
 
 pub fn backward<E: Operand>(
     linear: &Linear<Cpu>,
-    LoraTrace { lora, x, low }: LoraTrace<Cpu>,
+    LoraTrace { lora, low }: LoraTrace<Cpu>,
+    x: Matrix,
     dy: Matrix,
     want_dx: bool,
 ) -> (Option<Matrix>, [Matrix; 2]) {
@@ -108,11 +112,11 @@ pub fn backward<E: Operand>(
     let through_b = columns.iter().map(|columns| {
         vec![(Left::new(dy.columns(columns.clone())), Right::Transposed(b.columns(columns.clone())))]
     });
-    let dlow = product::<E, E>(&through_b.collect::<Vec<_>>(), Some(&live), scaled(lora.scale));
+    let dlow = product::<Left<E>, E>(&through_b.collect::<Vec<_>>(), Some(&live), scaled(lora.scale));
     let (da, db) = rayon::join(
         || {
             let mut buffer = Vec::new();
-            product::<E, f32>(
+            product::<Left<E>, f32>(
                 &[vec![(Left::transposed(dlow.view(), &mut buffer), Right::Plain(x))]],
                 None,
                 unchanged,
@@ -127,15 +131,25 @@ pub fn backward<E: Operand>(
                     Right::Plain(dy.columns(columns.clone())),
                 )]
             });
-            product::<E, f32>(&parts.collect::<Vec<_>>(), None, unchanged)
+            product::<Left<E>, f32>(&parts.collect::<Vec<_>>(), None, unchanged)
         },
     );
     let dx = want_dx.then(|| {
         let weights: Vec<Dense> = linear.weights.iter().map(Dense::of).collect();
-        let frozen = (weights.iter().zip(columns))
-            .map(|(weight, columns)| (Left::new(dy.columns(columns)), Right::Plain(weight.view())));
-        let terms = std::iter::once((Left::new(dlow.view()), Right::Plain(a))).chain(frozen).collect();
-        product::<E, E>(&[terms], Some(&live), unchanged).into_matrix()
+        let lefts =
+            std::iter::once(dlow.view()).chain(columns.into_iter().map(|columns| dy.columns(columns)));
+        let rights = std::iter::once(a).chain(weights.iter().map(Dense::view)).map(Right::Plain);
+        if E::dtype() == DType::BF16 {
+            let lefts: Vec<_> = lefts.map(Quantised::new).collect();
+            product::<_, E>(
+                &[lefts.iter().map(Quantised::factor).zip(rights).collect()],
+                Some(&live),
+                unchanged,
+            )
+        } else {
+            product::<_, E>(&[lefts.map(Left::<E>::new).zip(rights).collect()], Some(&live), unchanged)
+        }
+        .into_matrix()
     });
     (dx, [da.into_matrix(), db.into_matrix()])
 }

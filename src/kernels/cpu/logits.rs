@@ -25,8 +25,11 @@ pub fn nll<E: Operand>(
     let (mut nll, mut slopes) = (Vec::new(), Vec::new());
     for rows in pieces(0..x.rows, ROWS) {
         let targets = &targets[rows.clone()];
-        let mut logits =
-            product::<E, f32>(&[vec![(Left::new(x.rows(rows)), Right::Transposed(head))]], None, unchanged);
+        let mut logits = product::<Left<E>, f32>(
+            &[vec![(Left::new(x.rows(rows)), Right::Transposed(head))]],
+            None,
+            unchanged,
+        );
         let each_row = logits.values_mut::<f32>().par_chunks_mut(head.rows).zip(targets);
         let (losses, totals): (Vec<f32>, Vec<f32>) = (each_row.map(|(logits, &target)| {
             vectorised! {
@@ -49,7 +52,7 @@ pub fn nll<E: Operand>(
                 }
             });
             let terms = vec![(Left::new(dlogits.view()), Right::Plain(head))];
-            slopes.push(product::<E, f32>(&[terms], None, unchanged).into_matrix());
+            slopes.push(product::<Left<E>, f32>(&[terms], None, unchanged).into_matrix());
         }
     }
     (

@@ -5,6 +5,7 @@
 
 mod adamw;
 mod attention;
+mod coarse;
 mod isa;
 mod linear;
 mod logits;
@@ -73,10 +74,11 @@ impl Kernels for Cpu {
     fn project_backward(
         linear: &Linear<Cpu>,
         trace: LoraTrace<Cpu>,
+        x: Matrix,
         dy: Matrix,
         want_dx: bool,
     ) -> (Option<Matrix>, [Matrix; 2]) {
-        with_operand!(trace.x.dtype(), linear::backward(linear, trace, dy, want_dx))
+        with_operand!(x.dtype(), linear::backward(linear, trace, x, dy, want_dx))
     }
 
     fn rotate(qkv: Matrix, heads: Heads, rotation: &Rotation<Cpu>) -> Matrix {

@@ -73,13 +73,18 @@ pub struct Panels {
 }
 
 impl Panels {
+    /// Room for panels of `steps` lines each, and a buffer to convert in.
+    pub fn room(&mut self, steps: usize, columns: usize) -> (&mut [Line], &mut Vec<Line>) {
+        self.steps = steps;
+        (Line::room(&mut self.lines, steps * columns.div_ceil(PANEL)), &mut self.converted)
+    }
+
     pub fn pack<E: Operand>(&mut self, right: Right) {
-        self.steps = right.depth().div_ceil(E::PER_WORD);
-        Line::room::<u32>(&mut self.lines, self.steps * right.columns().next_multiple_of(PANEL));
+        let steps = right.depth().div_ceil(E::PER_WORD);
+        let (lines, buffer) = self.room(steps, right.columns());
         match right {
             Right::Plain(view) => {
-                let (view, lines, steps) =
-                    (converted::<E>(view, &mut self.converted), &mut self.lines, self.steps);
+                let view = converted::<E>(view, buffer);
                 vectorised! {
                     for step in 0..steps {
                         view.prefetch((step + STEPS_AHEAD) * E::PER_WORD..(step + STEPS_AHEAD + 1) * E::PER_WORD);
@@ -91,9 +96,8 @@ impl Panels {
             }
             Right::Transposed(view) => {
                 for first in (0..view.rows).step_by(GROUP) {
-                    let group =
-                        converted::<E>(view.rows(first..view.rows.min(first + GROUP)), &mut self.converted);
-                    let panel = &mut self.lines[first / PANEL * self.steps..][..self.steps];
+                    let group = converted::<E>(view.rows(first..view.rows.min(first + GROUP)), buffer);
+                    let panel = &mut lines[first / PANEL * steps..][..steps];
                     transpose(group, panel, first % PANEL);
                 }
             }

@@ -16,13 +16,49 @@ const BLOCK_ROWS: usize = 1056;
 const BLOCK_PANELS: usize = 2;
 const PASS_STEPS: usize = 576;
 
+/// The left operand of a product, which also decides how the right one is packed.
+pub trait Factor: Copy + Sync {
+    /// How much of the depth one step of the product takes.
+    const PER_WORD: usize;
+    /// A part's depth starts at a multiple of this.
+    const GRAIN: usize;
+
+    /// `[rows, depth]`
+    fn shape(&self) -> [usize; 2];
+    fn part(self, rows: Range<usize>, depth: Range<usize>) -> Self;
+    fn pack(right: Right, panels: &mut Panels);
+    /// Of at most a tile of rows, into sums that have room for a whole one.
+    fn multiply(self, right: &Panels, columns: usize, sums: Sums);
+}
+
+impl<E: Operand> Factor for Left<'_, E> {
+    const PER_WORD: usize = E::PER_WORD;
+    const GRAIN: usize = 64;
+
+    fn shape(&self) -> [usize; 2] {
+        [self.rows, self.depth]
+    }
+
+    fn part(self, rows: Range<usize>, depth: Range<usize>) -> Self {
+        Left::part(self, rows, depth)
+    }
+
+    fn pack(right: Right, panels: &mut Panels) {
+        panels.pack::<E>(right);
+    }
+
+    fn multiply(self, right: &Panels, columns: usize, sums: Sums) {
+        multiply(self, right, columns, sums);
+    }
+}
+
 /// A sum of products. A LoRA update is one more term of its weight's product, summed in the same
 /// pass over the output.
-pub type Terms<'a, E> = Vec<(Left<'a, E>, Right<'a>)>;
+pub type Terms<'a, L> = Vec<(L, Right<'a>)>;
 
 /// The part of the output that one thread computes at a time.
-struct Block<'a, E> {
-    passes: &'a [Terms<'a, E>],
+struct Block<'a, L> {
+    passes: &'a [Terms<'a, L>],
     rows: Range<usize>,
     /// Within its part of the output, which starts at column `offset`.
     columns: Range<usize>,
@@ -33,12 +69,12 @@ struct Block<'a, E> {
 ///
 /// `finish` may change the f32 sums at a row and a column before they are stored. It should be
 /// `#[inline(always)]`. The rows that `live` marks false must be zero in every left operand.
-pub fn product<E: Operand, O: Operand>(
-    parts: &[Terms<E>],
+pub fn product<L: Factor, O: Operand>(
+    parts: &[Terms<L>],
     live: Option<&[bool]>,
     finish: impl Fn(usize, usize, &mut [f32]) + Sync,
 ) -> Dense {
-    let (rows, columns) = (parts[0][0].0.rows, parts.iter().map(|terms| terms[0].1.columns()).sum());
+    let (rows, columns) = (parts[0][0].0.shape()[0], parts.iter().map(|terms| terms[0].1.columns()).sum());
     let output = Output::<O>::new(rows, columns);
     let parts: Vec<_> = parts.iter().map(passes).collect();
     blocks(&parts, rows, columns).par_iter().with_max_len(1).for_each(|block| {
@@ -65,7 +101,7 @@ pub fn pieces(range: Range<usize>, size: usize) -> impl Iterator<Item = Range<us
 
 /// Threads share a product by columns where there are enough, since each range of rows packs the
 /// right operand again.
-fn blocks<'a, E: Operand>(parts: &'a [Vec<Terms<'a, E>>], rows: usize, columns: usize) -> Vec<Block<'a, E>> {
+fn blocks<'a, L: Factor>(parts: &'a [Vec<Terms<'a, L>>], rows: usize, columns: usize) -> Vec<Block<'a, L>> {
     const ROWS_WORTH_PACKING: usize = 192;
     let (threads, panels) = (rayon::current_num_threads(), columns.div_ceil(PANEL));
     let for_balance = (8 * threads).div_ceil(panels).min(threads).min(rows.div_ceil(ROWS_WORTH_PACKING));
@@ -94,27 +130,27 @@ thread_local! {
 }
 
 /// Cuts a sum of products by depth into passes whose packed operands fit the cache together.
-fn passes<'a, E: Operand>(terms: &Terms<'a, E>) -> Vec<Terms<'a, E>> {
-    let total: usize = terms.iter().map(|(left, _)| left.depth).sum();
-    let size = total.div_ceil(total.div_ceil(PASS_STEPS * E::PER_WORD));
-    let (mut passes, mut room) = (Vec::<Terms<E>>::new(), 0);
+fn passes<'a, L: Factor>(terms: &Terms<'a, L>) -> Vec<Terms<'a, L>> {
+    let total: usize = terms.iter().map(|(left, _)| left.shape()[1]).sum();
+    let size = total.div_ceil(total.div_ceil(PASS_STEPS * L::PER_WORD));
+    let (mut passes, mut room) = (Vec::<Terms<L>>::new(), 0);
     for (left, right) in terms {
-        let mut start = 0;
-        while start < left.depth {
+        let ([rows, end], mut start) = (left.shape(), 0);
+        while start < end {
             if room == 0 {
                 passes.push(Vec::new());
                 room = size;
             }
-            let depth = start..left.depth.min(start + room.next_multiple_of(64));
+            let depth = start..end.min(start + room.next_multiple_of(L::GRAIN));
             (start, room) = (depth.end, room.saturating_sub(depth.len()));
             let pass = passes.last_mut().expect("just pushed");
-            pass.push((left.part(0..left.rows, depth.clone()), right.part(depth, 0..right.columns())));
+            pass.push((left.part(0..rows, depth.clone()), right.part(depth, 0..right.columns())));
         }
     }
     passes
 }
 
-impl<E: Operand> Block<'_, E> {
+impl<L: Factor> Block<'_, L> {
     /// Hands each tile of rows to `done` while its sums are still in the nearest cache.
     fn compute(&self, live: Option<&[bool]>, done: impl Fn(Range<usize>, &mut [f32], usize)) {
         let stride = self.columns.len().next_multiple_of(PANEL);
@@ -125,15 +161,15 @@ impl<E: Operand> Block<'_, E> {
             let sums = Line::room::<f32>(sums, kept * TILE_ROWS * stride);
             for (pass, terms) in self.passes.iter().enumerate() {
                 panels.resize_with(panels.len().max(terms.len()), Panels::default);
-                for (panels, (left, right)) in panels.iter_mut().zip(terms) {
-                    panels.pack::<E>(right.part(0..left.depth, self.columns.clone()));
+                for (panels, (_, right)) in panels.iter_mut().zip(terms) {
+                    L::pack(right.part(0..right.depth(), self.columns.clone()), panels);
                 }
                 for (tile, rows) in pieces(self.rows.clone(), TILE_ROWS).enumerate() {
                     let values = &mut sums[tile % kept * TILE_ROWS * stride..][..TILE_ROWS * stride];
                     if live.is_none_or(|live| live[rows.clone()].contains(&true)) {
                         for (term, ((left, _), panels)) in terms.iter().zip(&*panels).enumerate() {
                             let sums = Sums { values, stride, add: pass + term > 0 };
-                            multiply(left.part(rows.clone(), 0..left.depth), panels, stride, sums);
+                            left.part(rows.clone(), 0..left.shape()[1]).multiply(panels, stride, sums);
                         }
                     } else {
                         values.fill(0.0);
