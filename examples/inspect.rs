@@ -9,10 +9,10 @@ use anyhow::{Context, Result, anyhow};
 use clap::ValueEnum;
 use itertools::Itertools;
 use parammute::data::{forest::Forest, prompt::Role, row::Needs, source};
-use parammute::kernels::{Precision, cpu::Cpu};
-use parammute::model::{muting::Muting, peft};
+use parammute::kernels::{Precision, cpu};
+use parammute::model::{memory::Division, muting::Muting, peft};
 use parammute::run::recipe::Loss;
-use parammute::stages::gradient::{Division, gradient};
+use parammute::stages::gradient::gradient;
 use parammute::stages::open::Model;
 
 fn main() -> Result<()> {
@@ -22,7 +22,7 @@ fn main() -> Result<()> {
         (Model::open(model)?, Precision::from_str(precision, true).map_err(|error| anyhow!(error))?);
     let rows = source::read(std::slice::from_ref(rows), None, Needs::Prompt)?.remove(0).rows;
     let examples = model.encoder(Role::User).examples(&rows, usize::MAX)?;
-    let decoder = model.decoder::<Cpu>(precision, &Default::default())?;
+    let decoder = model.decoder(&cpu::open(precision))?;
 
     for example in &examples {
         let (prompt, answer) = (example.open().prompt, &example.answer);

@@ -2,6 +2,7 @@
 
 use std::path::PathBuf;
 
+use bytesize::ByteSize;
 use clap::builder::RangedU64ValueParser;
 use clap::{Args, Parser, Subcommand, ValueEnum};
 use parammute::data::score::Scoring;
@@ -21,6 +22,9 @@ pub struct Cli {
     /// What matrix products take
     #[arg(long, global = true, value_enum, default_value = "bf16", help_heading = "Common options")]
     pub precision: Precision,
+    /// Work as if the device had no more memory than this, such as 24GiB
+    #[arg(long, global = true, value_name = "SIZE", help_heading = "Common options")]
+    pub memory: Option<ByteSize>,
     /// Write one JSON object to standard output
     #[arg(long, global = true, help_heading = "Common options")]
     pub json: bool,
@@ -73,6 +77,12 @@ pub enum Command {
         /// A new folder
         #[arg(long, value_name = "PATH")]
         out: PathBuf,
+    },
+    /// Hold the device's kernels against their definitions
+    Check {
+        /// How many random cases each kernel gets
+        #[arg(long, value_name = "N", default_value_t = 4, value_parser = count(10_000))]
+        cases: usize,
     },
 }
 

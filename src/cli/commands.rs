@@ -4,13 +4,13 @@ use std::path::{Path, PathBuf};
 use std::time::Instant;
 
 use anyhow::{Result, ensure};
-use burn::tensor::DType;
+
 use itertools::Itertools;
 use parammute::data::prompt::Role;
 use parammute::data::row::{Needs, Row};
 use parammute::data::score::Scoring;
 use parammute::data::source::{self, Set};
-use parammute::kernels::{Kernels, Precision};
+use parammute::kernels::{Engine, Kernels, Precision, check};
 use parammute::model::generate::Sampling;
 use parammute::progress::note;
 use parammute::run::recipe::Format;
@@ -20,21 +20,21 @@ use parammute::stages::export::export;
 use parammute::stages::job::Job;
 use parammute::stages::open::Model;
 use parammute::stages::pipeline::Pipeline;
+use parammute::team;
 use serde_json::{Value, json};
 
 use super::args::{Command, EvalArgs, ModelArgs, RunArgs};
 use super::{chart, show};
 
 /// A command's result, for a person and for a program.
+#[derive(Default)]
 pub struct Outcome {
     pub text: String,
     pub json: Value,
 }
 
 pub struct Session<B: Kernels> {
-    pub device: B::Device,
-    pub name: String,
-    pub precision: Precision,
+    pub engine: Engine<B>,
 }
 
 impl RunArgs {
@@ -66,18 +66,29 @@ impl<B: Kernels> Session<B> {
                 Ok(scores(&source::read(&files, None, Needs::Prediction)?, scoring))
             }
             Command::Ask { model, context, question } => self.ask(model, context, question),
-            Command::Export { run, format, out } => self.export(&run, format, &out),
+            Command::Export { run, format, out } => team::lead(|| self.export(&run, format, &out)),
+            Command::Check { cases } => self.check(cases),
         }
     }
 
     fn announce(&self, model: &str) {
-        let products = if B::operand_type(self.precision) == DType::BF16 { "bf16" } else { "f32" };
-        note(format!("Model: {model}, on {}, with {products} products", self.name));
+        note(format!("Model: {model}, on {}", show::engine(&self.engine)));
     }
 
-    fn pipeline<'a>(&self, job: &'a Job) -> Pipeline<'a, B> {
+    fn pipeline<'a>(&'a self, job: &'a Job) -> Pipeline<'a, B> {
         self.announce(&job.base.name);
-        Pipeline { job, precision: self.precision, device: self.device.clone() }
+        Pipeline { job, engine: &self.engine }
+    }
+
+    fn check(&self, cases: usize) -> Result<Outcome> {
+        note(format!("Device: {}", show::engine(&self.engine)));
+        let findings = check::kernels(&self.engine, cases);
+        let text = show::findings(&findings);
+        ensure!(
+            findings.iter().all(check::Finding::is_right),
+            "some kernels are wrong on this device; use another --device\n{text}"
+        );
+        Ok(Outcome { text, json: json!({"device": self.engine.name, "kernels": findings}) })
     }
 
     fn train(&self, args: &RunArgs) -> Result<Outcome> {
@@ -108,7 +119,7 @@ impl<B: Kernels> Session<B> {
             "{}\n\n{}\n\nAll checks passed. To train:\n  {}",
             show::example(&prompt, &loss_tokens),
             show::plan(&job, &plan),
-            args.train_command(self.precision)
+            args.train_command(self.engine.precision)
         );
         let example = json!({"prompt": prompt, "prompt_ids": example.prompt, "loss_tokens": loss_tokens, "loss_ids": example.response});
         Ok(Outcome {
@@ -124,7 +135,7 @@ impl<B: Kernels> Session<B> {
         let text = format!(
             "{}\n\nTo train with this muting:\n  {}",
             chart::located(&located, console::colors_enabled()),
-            args.train_command(self.precision)
+            args.train_command(self.engine.precision)
         );
         Ok(Outcome { text, json: json!(located) })
     }
@@ -135,7 +146,7 @@ impl<B: Kernels> Session<B> {
         model.mute(args.mute, args.lambda)?;
         let muting = if model.muting.layers.is_empty() { &model.origin.muting } else { &model.muting };
         self.announce(&format!("{}, muting {muting}", args.model));
-        let decoder = model.decoder::<B>(self.precision, &self.device)?;
+        let decoder = model.decoder(&self.engine)?;
         let (started, decoding) =
             (Instant::now(), Decoding { max_new_tokens: args.max_new_tokens, sampling: Sampling::default() });
         let prompts = evaluate::prompts(
@@ -156,7 +167,7 @@ impl<B: Kernels> Session<B> {
             evaluate::check_destination(out, &args.data)?;
         }
         let (sets, seconds) = self.predict(args.model, sets, args.method)?;
-        out.iter().try_for_each(|out| evaluate::write_predictions(out, &sets))?;
+        team::lead(|| out.iter().try_for_each(|out| evaluate::write_predictions(out, &sets)))?;
         let mut outcome = scores(&sets, args.scoring);
         outcome.json["seconds"] = seconds.into();
         Ok(outcome)
@@ -175,7 +186,7 @@ impl<B: Kernels> Session<B> {
     }
 
     fn export(&self, run: &Path, format: Format, out: &Path) -> Result<Outcome> {
-        let exported = export(&Model::of_run(run)?, format, self.precision, out)?;
+        let exported = export(&Model::of_run(run)?, format, self.engine.precision, out)?;
         Ok(Outcome { text: show::exported(&exported), json: json!(exported) })
     }
 }

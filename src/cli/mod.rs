@@ -4,46 +4,44 @@ mod args;
 mod bars;
 mod chart;
 mod commands;
+mod device;
 mod show;
 
 use std::io::Write;
-use std::process::ExitCode;
 
-use anyhow::{Result, bail};
-use args::{Cli, Device};
+use anyhow::Result;
+use args::Cli;
 use clap::Parser;
-use commands::{Outcome, Session};
 use console::style;
-use parammute::kernels::cpu::{self, Cpu};
+use parammute::{progress, team};
 
-pub fn main() -> ExitCode {
+pub fn main() {
     let cli = Cli::parse();
-    parammute::progress::watch(bars::Bars::default());
-    let json = cli.json;
     // From inside the pool, a kernel starts without waking a thread and waiting for it.
-    match rayon::scope(|_| run(cli)) {
-        Ok(outcome) => {
-            let text = if json { outcome.json.to_string() } else { outcome.text };
-            match writeln!(std::io::stdout(), "{}", text.trim_end()) {
-                Err(error) if error.kind() != std::io::ErrorKind::BrokenPipe => fail(error.into()),
-                _ => ExitCode::SUCCESS,
-            }
-        }
-        Err(error) => fail(error),
-    }
+    rayon::scope(|_| run(cli).unwrap_or_else(|error| fail(error)));
 }
 
-fn fail(error: anyhow::Error) -> ExitCode {
+fn run(cli: Cli) -> Result<()> {
+    team::join()?;
+    if team::is_leader() {
+        progress::watch(bars::Bars::default());
+    }
+    let (json, outcome) = (cli.json, device::run(cli)?);
+    let text = if json { outcome.json.to_string() } else { outcome.text };
+    team::lead(|| match writeln!(std::io::stdout(), "{}", text.trim_end()) {
+        Err(error) if error.kind() != std::io::ErrorKind::BrokenPipe => Err(error.into()),
+        _ => Ok(()),
+    })?;
+    team::leave();
+    Ok(())
+}
+
+fn fail(mut error: anyhow::Error) -> ! {
+    if !team::is_leader() {
+        // Most errors strike all processes. Then the leader's report ends this one before it repeats that.
+        std::thread::sleep(std::time::Duration::from_secs(3));
+        error = error.context(format!("process {}", team::rank()));
+    }
     eprintln!("{} {}", style("error:").for_stderr().red().bold(), show::printable(&format!("{error:#}")));
-    ExitCode::FAILURE
-}
-
-fn run(cli: Cli) -> Result<Outcome> {
-    match cli.device {
-        Device::Auto | Device::Cpu => {
-            let name = format!("the CPU, {} threads, {}", rayon::current_num_threads(), cpu::instructions());
-            Session::<Cpu> { device: Default::default(), name, precision: cli.precision }.run(cli.command)
-        }
-        Device::Cuda | Device::Wgpu => bail!("this build has no GPU back end; use --device cpu"),
-    }
+    team::abandon(1)
 }

@@ -3,16 +3,19 @@
 use std::ffi::OsStr;
 use std::path::Path;
 
+use burn::tensor::DType;
 use comfy_table::{CellAlignment, Table, presets};
 use console::style;
 use itertools::{Itertools, izip};
 use parammute::data::score::Metrics;
+use parammute::kernels::{Engine, Kernels, check::Finding};
 use parammute::model::memory::Plan;
 use parammute::run::recipe::{Format, Scaled};
 use parammute::stages::compare::{Changed, Comparison, Estimate};
 use parammute::stages::evaluate::Scores;
 use parammute::stages::export::Exported;
 use parammute::stages::job::Job;
+use parammute::team;
 
 /// Text that cannot drive the terminal.
 pub fn printable(text: &str) -> String {
@@ -38,6 +41,26 @@ fn table(header: impl IntoIterator<Item = String>, rows: impl Iterator<Item = Ve
     table.to_string()
 }
 
+pub fn engine<B: Kernels>(engine: &Engine<B>) -> String {
+    let products = if engine.operand == DType::BF16 { "bf16" } else { "f32" };
+    let others =
+        if team::size() > 1 { format!(", in each of {} processes", team::size()) } else { String::new() };
+    format!("{}, with {products} products{others}", engine.name)
+}
+
+pub fn findings(findings: &[Finding]) -> String {
+    let row = |each: &Finding| {
+        let verdict = if each.is_right() { "right" } else { "WRONG" };
+        vec![
+            each.kernel.into(),
+            format!("{:.1e}", each.error),
+            format!("{:.1e}", each.tolerance),
+            verdict.into(),
+        ]
+    };
+    table(["kernel", "error", "tolerance", ""].map(Into::into), findings.iter().map(row))
+}
+
 pub fn scores(sets: &[Scores]) -> String {
     let row = |set: &Scores| {
         let metrics =
@@ -49,7 +72,8 @@ pub fn scores(sets: &[Scores]) -> String {
 
 pub fn plan(job: &Job, plan: &Plan) -> String {
     let Scaled { rank, batch_size, steps, learning_rate, .. } = job.scaled;
-    let recomputing = if plan.stretches.len() > 1 { ", with activations computed twice" } else { "" };
+    let recomputing =
+        if plan.division.stretches.len() > 1 { ", with activations computed twice" } else { "" };
     format!(
         "Plan: {steps} steps of {batch_size} rows, rank {rank}, learning rate {learning_rate:e}; about {} of memory{recomputing}",
         plan.bytes

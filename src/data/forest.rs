@@ -1,11 +1,11 @@
 //! Sequences packed without padding, so that a prefix that several share is computed once.
 
 use std::ops::Range;
-use std::sync::Arc;
 
 use itertools::Itertools;
 
 use crate::kernels::Span;
+use crate::team;
 
 /// Each distinct token has a *slot*: its row in a batch, or in the KV cache.
 #[derive(Default)]
@@ -23,10 +23,10 @@ pub struct Batch {
     pub tokens: Vec<u32>,
     pub positions: Vec<u32>,
     pub first_slot: usize,
-    pub spans: Arc<[Span]>,
+    pub spans: Vec<Span>,
     /// The rows whose final state is wanted, ascending. The last layer computes no others.
     pub outputs: Vec<u32>,
-    pub output_spans: Arc<[Span]>,
+    pub output_spans: Vec<Span>,
 }
 
 pub fn shared_length(a: &[u32], b: &[u32]) -> usize {
@@ -45,18 +45,20 @@ fn in_order(sequences: &[impl AsRef<[u32]>]) -> Vec<(usize, usize)> {
     order.map(with_shared).collect()
 }
 
-/// Divides sequences into groups that take about equally many slots, and at most `budget` unless a
-/// single one takes more. Sequence `i` is taken to need `extra(i)` slots besides its own.
+/// Divides this process's share of the sequences into groups that take about equally many slots,
+/// and at most `budget` unless a single one takes more. Sequence `i` is taken to need `extra(i)`
+/// slots besides its own.
 pub fn groups(
     sequences: &[impl AsRef<[u32]>],
     extra: impl Fn(usize) -> usize,
     budget: usize,
 ) -> Vec<Vec<usize>> {
-    let order = in_order(sequences);
     let cost = |index: usize| sequences[index].as_ref().len() + extra(index);
+    let order = in_order(sequences);
+    let order = &order[team::share(order.iter().map(|&(index, shared)| cost(index) - shared).collect())];
     let mut left: usize = order.iter().map(|&(index, shared)| cost(index) - shared).sum();
     let (mut groups, mut used, mut aim) = (Vec::<Vec<usize>>::new(), 0, 0);
-    for (index, shared) in order {
+    for &(index, shared) in order {
         let added = cost(index) - shared;
         match groups.last_mut() {
             Some(group) if used + added <= budget && used + added / 2 <= aim => {
@@ -121,9 +123,9 @@ impl Forest {
             tokens: self.tokens[slots.clone()].to_vec(),
             positions: self.positions[slots.clone()].to_vec(),
             first_slot: slots.start,
-            spans: spans.into(),
+            spans,
             outputs: outputs.iter().map(|slot| slot - slots.start as u32).collect(),
-            output_spans: output_spans.into(),
+            output_spans,
         }
     }
 }

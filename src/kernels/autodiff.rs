@@ -2,15 +2,13 @@
 //!
 //! Nothing is recorded unless an input is tracked, so inference calls the same functions for free.
 
-use std::sync::Arc;
-
 use burn::backend::Autodiff;
 use burn::backend::autodiff::checkpoint::{base::Checkpointer, strategy::NoCheckpointing};
 use burn::backend::autodiff::grads::Gradients;
 use burn::backend::autodiff::ops::{Backward, Ops, OpsKind};
 use burn::tensor::{DType, IndexingUpdateOp, Tensor, TensorPrimitive};
 
-use super::{Heads, Kernels, Linear, Lora, Matrix, Rotation, Span, Vector, portable::indices};
+use super::{Heads, Kernels, Linear, Lora, Matrix, Rotation, Vector, portable::indices};
 
 /// A matrix that gradients can flow through.
 pub type Var<B> = Matrix<Autodiff<B>>;
@@ -117,10 +115,10 @@ pub fn rotate<B: Kernels>(qkv: &Var<B>, heads: Heads, rotation: &Rotation<B>) ->
     record([qkv], y, move |dy| [Some(B::rotate(dy, heads, &Rotation { cos, sin: -sin }))])
 }
 
-pub fn attend<B: Kernels>(qkv: &Var<B>, heads: Heads, spans: &Arc<[Span]>) -> Var<B> {
+pub fn attend<B: Kernels>(qkv: &Var<B>, spans: &B::Spans) -> Var<B> {
     let (input, spans) = (value(qkv), spans.clone());
-    let y = B::attend(input.clone(), input.clone(), heads, &spans);
-    record([qkv], y, move |dy| [Some(B::attend_backward(input, heads, &spans, dy))])
+    let attended = B::attend(input.clone(), input.clone(), &spans);
+    record([qkv], attended[0].clone(), move |dy| [Some(B::attend_backward(input, &spans, attended, dy))])
 }
 
 pub fn gate<B: Kernels>(gate_up: &Var<B>) -> Input<B> {

@@ -1,71 +1,64 @@
 //! The few heavy operations of a decoder, as an extension of Burn's back ends.
 //!
-//! [`Kernels`] gives each a portable definition in Burn operations, which runs anywhere and is the
-//! oracle in tests. A back end overrides what pays. [`autodiff`] registers each backward, once.
+//! Each has a [`portable`] definition in stock Burn operations, which [`check`] holds every back
+//! end's [`Kernels`] against. [`autodiff`] registers each backward, once.
 
 pub mod autodiff;
+pub mod check;
 pub mod cpu;
+mod engine;
+#[cfg(feature = "gpu")]
+pub mod gpu;
 pub mod portable;
-#[cfg(test)]
-mod tests;
 
 use std::ops::Range;
 
 use burn::tensor::{DType, Tensor, backend::Backend};
-use serde::{Deserialize, Serialize};
+
+pub use engine::{Engine, Precision};
 
 /// Activations have one row for each token; weights have one for each output.
 pub type Matrix<B> = Tensor<B, 2>;
 pub type Vector<B> = Tensor<B, 1>;
 
-/// What matrix products take. Sums, norms, softmax and the residual stream are always f32.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, clap::ValueEnum)]
-#[serde(rename_all = "lowercase")]
-pub enum Precision {
-    /// bf16 products where the hardware has them, otherwise f32
-    Bf16,
-    /// The exact mode
-    F32,
-}
-
 /// Frozen weights that read one input and whose outputs stand side by side, as Q, K and V do.
 #[derive(Clone, Debug)]
 pub struct Linear<B: Backend> {
-    /// Each is `[outputs, inputs]`, in the type that the checkpoint stores.
+    /// As [`Kernels::frozen`] made them. Stacked, they are `[outputs, inputs]`.
     pub weights: Vec<Matrix<B>>,
+    /// The outputs of each projection.
+    pub widths: Vec<usize>,
     /// Scales each output, with its LoRA update but not its bias. Muting is a gain, and so is DoRA.
     pub gain: Option<Vector<B>>,
     pub bias: Option<Vector<B>>,
 }
 
 impl<B: Backend> Linear<B> {
-    /// Each weight with its columns of the output.
-    pub fn parts(&self) -> impl Iterator<Item = (&Matrix<B>, Range<usize>)> {
-        self.weights.iter().scan(0, |end, weight| {
-            let start = std::mem::replace(end, *end + weight.dims()[0]);
-            Some((weight, start..*end))
-        })
+    pub fn of(weight: Matrix<B>) -> Self {
+        Self { widths: vec![weight.dims()[0]], weights: vec![weight], gain: None, bias: None }
     }
 
-    pub fn outputs(&self) -> usize {
-        self.weights.iter().map(|weight| weight.dims()[0]).sum()
+    /// Each projection's columns of the output.
+    pub fn parts(&self) -> impl Iterator<Item = Range<usize>> {
+        self.widths.iter().scan(0, |end, width| Some(std::mem::replace(end, *end + width)..*end))
     }
 }
 
-/// The low-rank updates of a [`Linear`]'s weights: each adds `scale · B · A`.
+/// The low-rank updates of a [`Linear`]'s projections: each adds `scale · B · A`.
 #[derive(Clone, Debug)]
 pub struct Lora<B: Backend> {
-    /// Each weight's A, stacked: `[weights · rank, inputs]`.
+    /// Each projection's A, stacked: `[projections · rank, inputs]`.
     pub a: Matrix<B>,
-    /// Each weight's B, transposed and side by side: `[rank, outputs]`.
+    /// Each projection's B, transposed and side by side: `[rank, outputs]`.
     pub b: Matrix<B>,
     pub scale: f32,
 }
 
 /// What the backward of a linear with LoRA needs from its forward, besides the input.
+/// Each back end keeps these in its own form.
 pub struct LoraTrace<B: Backend> {
     pub lora: Lora<B>,
-    /// `scale · x · Aᵀ`
+    /// `x · Aᵀ`
     pub low: Matrix<B>,
 }
 
@@ -134,36 +127,32 @@ impl AdamW {
     const BETA2: f32 = 0.999;
     const EPSILON: f32 = 1e-8;
 
-    /// What undoes the bias of the mean and of the variance.
-    fn corrections(&self) -> (f32, f32) {
+    /// What decay leaves of a value, the rate for the biased mean, and what undoes the variance's bias.
+    fn factors(&self) -> [f32; 3] {
         let correction = |beta: f32| (1.0 / (1.0 - f64::from(beta).powi(self.step))) as f32;
-        (correction(Self::BETA1), correction(Self::BETA2))
+        [
+            1.0 - self.learning_rate * self.weight_decay,
+            self.learning_rate * correction(Self::BETA1),
+            correction(Self::BETA2),
+        ]
     }
 }
 
-/// Activations pass between kernels in the *operand type*, which [`Kernels::norm`] introduces.
-/// Unless it says otherwise, a kernel answers in the type of its first argument.
+/// Activations pass between kernels in an [`Engine`]'s operand type, which [`Kernels::norm`]
+/// introduces. Unless it says otherwise, a kernel answers in the type of its first argument.
 pub trait Kernels: Backend {
-    fn operand_type(_precision: Precision) -> DType {
-        DType::F32
-    }
+    /// A batch's spans, as attention takes them.
+    type Spans: Clone + Send;
 
-    /// How many tokens make a pass through a model of this width efficient. More only take memory.
-    fn pass_tokens(_hidden: usize) -> usize {
-        1024
-    }
+    /// Brings the weights of one [`Linear`] to the device.
+    fn frozen(weights: Vec<Matrix<cpu::Cpu>>, engine: &Engine<Self>) -> Vec<Matrix<Self>>;
 
-    /// The device's memory.
-    fn memory(device: &Self::Device) -> bytesize::ByteSize;
+    fn spans(spans: &[Span], heads: Heads, engine: &Engine<Self>) -> Self::Spans;
 
     /// RMS norm of the f32 residual stream.
-    fn norm(x: Matrix<Self>, weight: &Vector<Self>, epsilon: f32, dtype: DType) -> Matrix<Self> {
-        portable::norm(x, weight, epsilon).cast(dtype)
-    }
+    fn norm(x: Matrix<Self>, weight: &Vector<Self>, epsilon: f32, dtype: DType) -> Matrix<Self>;
 
-    fn norm_backward(x: Matrix<Self>, weight: &Vector<Self>, epsilon: f32, dy: Matrix<Self>) -> Matrix<Self> {
-        portable::norm_backward(x, weight, epsilon, dy)
-    }
+    fn norm_backward(x: Matrix<Self>, weight: &Vector<Self>, epsilon: f32, dy: Matrix<Self>) -> Matrix<Self>;
 
     /// `residual + gain ⊙ (x·Wᵀ + scale·x·Aᵀ·Bᵀ) + bias`, as `dtype`.
     fn project(
@@ -172,10 +161,7 @@ pub trait Kernels: Backend {
         lora: Option<Lora<Self>>,
         residual: Option<Matrix<Self>>,
         dtype: DType,
-    ) -> (Matrix<Self>, Option<LoraTrace<Self>>) {
-        let (y, trace) = portable::project(x, linear, lora, residual);
-        (y.cast(dtype), trace)
-    }
+    ) -> (Matrix<Self>, Option<LoraTrace<Self>>);
 
     /// The gradients of `x` (if wanted, in the operand type), A and B.
     fn project_backward(
@@ -184,39 +170,30 @@ pub trait Kernels: Backend {
         x: Matrix<Self>,
         dy: Matrix<Self>,
         want_dx: bool,
-    ) -> (Option<Matrix<Self>>, [Matrix<Self>; 2]) {
-        portable::project_backward(linear, trace, x, dy, want_dx)
-    }
+    ) -> (Option<Matrix<Self>>, [Matrix<Self>; 2]);
 
     /// Applies RoPE to the queries and keys. Its backward is the opposite rotation.
-    fn rotate(qkv: Matrix<Self>, heads: Heads, rotation: &Rotation<Self>) -> Matrix<Self> {
-        portable::rotate(qkv, heads, rotation)
-    }
+    fn rotate(qkv: Matrix<Self>, heads: Heads, rotation: &Rotation<Self>) -> Matrix<Self>;
 
     /// Writes the keys and values of `qkv` to a cache, from row `first` on.
-    fn store(cache: Matrix<Self>, first: usize, qkv: Matrix<Self>) -> Matrix<Self> {
-        portable::store(cache, first, qkv)
-    }
+    fn store(cache: Matrix<Self>, first: usize, qkv: Matrix<Self>) -> Matrix<Self>;
 
-    /// Causal attention, with one output row for each row of `spans`. Keys and values are the last
-    /// columns of `memory`, which is a cache or `qkv` itself.
-    fn attend(qkv: Matrix<Self>, memory: Matrix<Self>, heads: Heads, spans: &[Span]) -> Matrix<Self> {
-        portable::attend(qkv, memory, heads, spans)
-    }
+    /// Causal attention, with one output row for each row of `spans`, followed by whatever else its
+    /// backward needs. Keys and values are the last columns of `memory`, a cache or `qkv` itself.
+    fn attend(qkv: Matrix<Self>, memory: Matrix<Self>, spans: &Self::Spans) -> Vec<Matrix<Self>>;
 
     /// The gradient of `qkv`, where it was its own memory.
-    fn attend_backward(qkv: Matrix<Self>, heads: Heads, spans: &[Span], dy: Matrix<Self>) -> Matrix<Self> {
-        portable::attend_backward(qkv, heads, spans, dy)
-    }
+    fn attend_backward(
+        qkv: Matrix<Self>,
+        spans: &Self::Spans,
+        attended: Vec<Matrix<Self>>,
+        dy: Matrix<Self>,
+    ) -> Matrix<Self>;
 
     /// `silu(gate) ⊙ up`, of a row that holds the gate and then the up projection.
-    fn gate(gate_up: Matrix<Self>) -> Matrix<Self> {
-        portable::gate(gate_up)
-    }
+    fn gate(gate_up: Matrix<Self>) -> Matrix<Self>;
 
-    fn gate_backward(gate_up: Matrix<Self>, dy: Matrix<Self>) -> Matrix<Self> {
-        portable::gate_backward(gate_up, dy)
-    }
+    fn gate_backward(gate_up: Matrix<Self>, dy: Matrix<Self>) -> Matrix<Self>;
 
     /// Each row's NLL of its target, as an f32 column, and if wanted its f32 gradient by `x`.
     /// Taking the gradient now means that no logits are kept for the backward.
@@ -225,26 +202,16 @@ pub trait Kernels: Backend {
         head: &Matrix<Self>,
         targets: &[u32],
         want_slope: bool,
-    ) -> (Matrix<Self>, Option<Matrix<Self>>) {
-        portable::nll(x, head, targets, want_slope)
-    }
+    ) -> (Matrix<Self>, Option<Matrix<Self>>);
 
     /// The column of each row's largest logit; the first, of equal ones.
-    fn likeliest(logits: Matrix<Self>) -> Vec<u32> {
-        portable::likeliest(logits)
-    }
+    fn likeliest(logits: Matrix<Self>) -> Vec<u32>;
 
-    /// Each row's softmax at a temperature, scaled so that its largest value is 1.
-    fn softmax_weights(logits: Matrix<Self>, temperature: f32) -> Matrix<Self> {
-        portable::softmax_weights(logits, temperature)
-    }
+    /// The first column at which each row's cumulative probability passes its draw from `[0, 1)`.
+    fn sample(logits: Matrix<Self>, temperature: f32, draws: &[f32]) -> Vec<u32>;
 
     /// The L2 norm of all these f32 matrices together.
-    fn global_norm(matrices: &[Matrix<Self>]) -> f32 {
-        portable::global_norm(matrices)
-    }
+    fn global_norm(matrices: &[Matrix<Self>]) -> f32;
 
-    fn adamw(trained: Vec<Trained<Self>>, gradients: Vec<Matrix<Self>>, step: AdamW) -> Vec<Trained<Self>> {
-        portable::adamw(trained, gradients, step)
-    }
+    fn adamw(trained: Vec<Trained<Self>>, gradients: Vec<Matrix<Self>>, step: AdamW) -> Vec<Trained<Self>>;
 }

@@ -13,14 +13,13 @@ use super::muting::Muting;
 use super::tensors::Tensors;
 use crate::data::forest::Batch;
 use crate::kernels::autodiff::{self as ops, Input, Var, constant};
-use crate::kernels::{Kernels, Linear, Lora, Matrix, Precision, Rotation, Vector, portable::indices};
+use crate::kernels::{Engine, Kernels, Linear, Lora, Matrix, Rotation, Vector, portable::indices};
 
 /// Cheap to clone: clones share their weights.
 #[derive(Clone)]
 pub struct Decoder<B: Kernels> {
     pub config: Config,
-    pub device: B::Device,
-    pub operand_type: DType,
+    pub engine: Engine<B>,
     embeddings: Matrix<B>,
     layers: Vec<Layer<B>>,
     norm: Vector<B>,
@@ -47,27 +46,34 @@ pub type Watch<'a, B> = &'a mut dyn FnMut(usize, Matrix<B>);
 pub struct Pass<'a, B: Kernels> {
     batch: &'a Batch,
     rotation: Rotation<B>,
+    /// Of all rows, and of the output rows.
+    spans: [B::Spans; 2],
     pub cache: Option<&'a mut Cache<B>>,
     pub watch: Option<Watch<'a, B>>,
 }
 
 impl<B: Kernels> Layer<B> {
-    fn load(config: &Config, index: usize, weights: &mut Tensors, device: &B::Device) -> Result<Self> {
-        let mut linears = Vec::new();
+    /// The weights of a silenced FFN are checked, but not brought to the device.
+    fn load(
+        config: &Config,
+        index: usize,
+        is_silenced: bool,
+        weights: &mut Tensors,
+        engine: &Engine<B>,
+    ) -> Result<Self> {
+        let (device, mut linears) = (&engine.device, Vec::new());
         for site in Site::ALL {
-            let (mut matrices, mut biases) = (Vec::new(), Vec::new());
+            let (mut matrices, mut widths, mut biases) = (Vec::new(), Vec::new(), Vec::new());
             for each in config.projections(index, site) {
-                matrices.push(weights.take(
-                    &format!("{}.weight", each.name),
-                    [each.outputs, each.inputs],
-                    device,
-                )?);
+                matrices.push(weights.take(&format!("{}.weight", each.name), [each.outputs, each.inputs])?);
+                widths.push(each.outputs);
                 if config.has_bias(site) {
                     biases.push(weights.take_f32(&format!("{}.bias", each.name), [each.outputs], device)?);
                 }
             }
             linears.push(Linear {
-                weights: matrices,
+                weights: if is_silenced && site.is_ffn() { Vec::new() } else { B::frozen(matrices, engine) },
+                widths,
                 gain: None,
                 bias: config.has_bias(site).then(|| Tensor::cat(biases, 0)),
             });
@@ -88,32 +94,29 @@ impl<B: Kernels> Layer<B> {
 }
 
 impl<B: Kernels> Decoder<B> {
-    pub fn load(
-        config: &Config,
-        mut weights: Tensors,
-        precision: Precision,
-        device: &B::Device,
-    ) -> Result<Self> {
-        let table = [config.vocabulary, config.hidden];
-        let embeddings = weights.take("model.embed_tokens.weight", table, device)?;
+    pub fn load(config: &Config, mut weights: Tensors, muting: &Muting, engine: &Engine<B>) -> Result<Self> {
         let is_tied = config.tied && !weights.contains("lm_head.weight");
+        let mut table = |name| {
+            let table = weights.take(name, [config.vocabulary, config.hidden]);
+            table.map(|table| B::frozen(vec![table], engine).remove(0))
+        };
+        let embeddings = table("model.embed_tokens.weight")?;
         let decoder = Self {
-            head: if is_tied { embeddings.clone() } else { weights.take("lm_head.weight", table, device)? },
+            head: if is_tied { embeddings.clone() } else { table("lm_head.weight")? },
             embeddings,
             layers: (0..config.layers)
-                .map(|index| Layer::load(config, index, &mut weights, device))
+                .map(|index| Layer::load(config, index, muting.silences(index), &mut weights, engine))
                 .collect::<Result<_>>()?,
-            norm: weights.take_f32("model.norm.weight", [config.hidden], device)?,
+            norm: weights.take_f32("model.norm.weight", [config.hidden], &engine.device)?,
             config: config.clone(),
-            device: device.clone(),
-            operand_type: B::operand_type(precision),
+            engine: engine.clone(),
             muting: Muting::default(),
             loras: BTreeMap::new(),
         };
         // Old checkpoints store RoPE's frequencies, which follow from the config.
         weights.stored.retain(|name, _| !name.ends_with("rotary_emb.inv_freq"));
         weights.expect_no_more()?;
-        Ok(decoder)
+        Ok(decoder.muted(muting))
     }
 
     /// This decoder, which must not be muted yet, with `muting`.
@@ -124,7 +127,7 @@ impl<B: Kernels> Decoder<B> {
         {
             layer.amplify(
                 Site::Down,
-                Tensor::full([self.config.hidden], muting.gain(index, Site::Down), &self.device),
+                Tensor::full([self.config.hidden], muting.gain(index, Site::Down), &self.engine.device),
             );
         }
         decoder
@@ -148,7 +151,7 @@ impl<B: Kernels> Decoder<B> {
 
     /// This decoder with its adapter rounded once, instead of in every product.
     pub fn for_inference(&self) -> Self {
-        self.with_loras(|_, matrix| constant(matrix.inner().cast(self.operand_type)))
+        self.with_loras(|_, matrix| constant(matrix.inner().cast(self.engine.operand)))
     }
 
     fn with_loras(&self, change: impl Fn(usize, Var<B>) -> Var<B>) -> Self {
@@ -160,15 +163,21 @@ impl<B: Kernels> Decoder<B> {
     }
 
     pub fn cache(&self, slots: usize) -> Cache<B> {
-        let empty =
-            || Tensor::empty([slots, 2 * self.config.heads.key_width()], (&self.device, self.operand_type));
+        let empty = || {
+            Tensor::empty(
+                [slots, 2 * self.config.heads.key_width()],
+                (&self.engine.device, self.engine.operand),
+            )
+        };
         Cache(self.layers.iter().map(|_| Some(empty())).collect())
     }
 
     pub fn pass<'a>(&self, batch: &'a Batch) -> Pass<'a, B> {
         Pass {
             batch,
-            rotation: self.config.rope.rotation(&batch.positions, &self.device),
+            rotation: self.config.rope.rotation(&batch.positions, &self.engine.device),
+            spans: [&batch.spans, &batch.output_spans]
+                .map(|spans| B::spans(spans, self.config.heads, &self.engine)),
             cache: None,
             watch: None,
         }
@@ -178,7 +187,7 @@ impl<B: Kernels> Decoder<B> {
         constant(
             self.embeddings
                 .clone()
-                .select(0, indices(batch.tokens.iter().copied(), &self.device))
+                .select(0, indices(batch.tokens.iter().copied(), &self.engine.device))
                 .cast(DType::F32),
         )
     }
@@ -197,7 +206,7 @@ impl<B: Kernels> Decoder<B> {
     }
 
     pub fn logits(&self, state: &Var<B>) -> Matrix<B> {
-        let head = Linear { weights: vec![self.head.clone()], gain: None, bias: None };
+        let head = Linear::of(self.head.clone());
         B::project(self.normed(state, &self.norm).var.inner(), &head, None, None, DType::F32).0
     }
 
@@ -207,7 +216,7 @@ impl<B: Kernels> Decoder<B> {
     }
 
     fn normed(&self, x: &Var<B>, weight: &Vector<B>) -> Input<B> {
-        ops::norm(x, weight, self.config.norm_epsilon, self.operand_type)
+        ops::norm(x, weight, self.config.norm_epsilon, self.engine.operand)
     }
 
     fn linear(&self, layer: usize, site: Site, x: Input<B>, residual: Option<&Var<B>>) -> Var<B> {
@@ -219,18 +228,15 @@ impl<B: Kernels> Decoder<B> {
         let qkv = self.linear(layer, Site::Qkv, self.normed(&x, &self.layers[layer].attention_norm), None);
         let qkv = ops::rotate(&qkv, heads, &pass.rotation);
         let is_last = layer + 1 == self.config.layers;
-        let (x, spans) = if is_last {
-            (ops::take_rows(&x, &batch.outputs), &batch.output_spans)
-        } else {
-            (x, &batch.spans)
-        };
+        let x = if is_last { ops::take_rows(&x, &batch.outputs) } else { x };
+        let spans = &pass.spans[usize::from(is_last)];
         let attended = match &mut pass.cache {
-            None => ops::attend(&qkv, heads, spans),
+            None => ops::attend(&qkv, spans),
             Some(Cache(layers)) => {
                 // Taken out, so that nothing shares it and it is written in place.
                 let memory = layers[layer].take().expect("put back after each use");
                 let memory = layers[layer].insert(B::store(memory, batch.first_slot, qkv.clone().inner()));
-                constant(B::attend(qkv.inner(), memory.clone(), heads, spans))
+                constant(B::attend(qkv.inner(), memory.clone(), spans).remove(0))
             }
         };
         self.linear(layer, Site::Output, ops::kept(attended), Some(&x))
@@ -245,7 +251,7 @@ impl<B: Kernels> Decoder<B> {
         if let Some(watch) = &mut pass.watch {
             let mut watched = gate_up.clone().inner();
             if layer + 1 < self.config.layers {
-                watched = watched.select(0, indices(pass.batch.outputs.iter().copied(), &self.device));
+                watched = watched.select(0, indices(pass.batch.outputs.iter().copied(), &self.engine.device));
             }
             watch(layer, watched.narrow(1, 0, self.config.ffn).cast(DType::F32));
         }

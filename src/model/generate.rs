@@ -2,8 +2,7 @@
 
 use anyhow::{Result, ensure};
 use itertools::Itertools;
-use rand::distr::{Distribution, weighted::WeightedIndex};
-use rayon::prelude::*;
+use rand::RngExt;
 
 use super::decoder::Decoder;
 use super::memory;
@@ -12,6 +11,7 @@ use crate::data::statistics::random;
 use crate::kernels::autodiff::take_rows;
 use crate::kernels::{Kernels, Matrix};
 use crate::progress::Task;
+use crate::team;
 
 /// Picks the next token of several sequences.
 pub trait Rule<B: Kernels> {
@@ -31,13 +31,8 @@ impl<B: Kernels> Rule<B> for Sampling {
         if self.temperature == 0.0 {
             return B::likeliest(logits);
         }
-        let weights = B::softmax_weights(logits, self.temperature as f32).into_data();
-        let weights = weights.as_slice::<f32>().expect("logits are f32");
-        let draw = |(weights, turn): (&[f32], &(usize, usize))| {
-            WeightedIndex::new(weights)
-                .map_or(0, |tokens| tokens.sample(&mut random(self.seed, &format!("token {turn:?}"))) as u32)
-        };
-        weights.par_chunks(weights.len() / turns.len()).zip(turns).map(draw).collect()
+        let draws = turns.iter().map(|turn| random(self.seed, &format!("token {turn:?}")).random());
+        B::sample(logits, self.temperature as f32, &draws.collect_vec())
     }
 }
 
@@ -59,11 +54,13 @@ impl Generation<'_> {
         prompts: &[&[u32]],
         rule: &impl Rule<B>,
     ) -> Result<Vec<Vec<u32>>> {
-        let budget = memory::cache_slots(&decoder.config, decoder.operand_type);
+        let budget = memory::cache_slots(&decoder.config, &decoder.engine);
+        let waves = groups(prompts, |_| self.max_new_tokens.max(budget / MAX_SEQUENCES), budget);
         let mut continuations = vec![Vec::new(); prompts.len()];
-        for wave in groups(prompts, |_| self.max_new_tokens.max(budget / MAX_SEQUENCES), budget) {
-            self.run_wave(decoder, prompts, &wave, rule, &mut continuations)?;
+        for wave in &waves {
+            self.run_wave(decoder, prompts, wave, rule, &mut continuations)?;
         }
+        team::pool(&mut continuations, &waves.concat(), self.task)?;
         Ok(continuations)
     }
 
@@ -80,7 +77,7 @@ impl Generation<'_> {
         // The slots up to `read` are in the cache. `waiting` sequences end in later ones.
         let (mut read, mut waiting) = (0, (0..wave.len()).collect_vec());
         while !waiting.is_empty() {
-            let end = forest.slots().min(read + B::pass_tokens(decoder.config.hidden));
+            let end = forest.slots().min(read + decoder.engine.pass_tokens);
             let last_slot =
                 |sequence: &usize| *forest.paths[*sequence].last().expect("prompts are not empty");
             let ready = waiting.extract_if(.., |sequence| (last_slot(sequence) as usize) < end).collect_vec();

@@ -3,67 +3,83 @@
 use std::ops::Range;
 
 use anyhow::{Result, ensure};
-use burn::tensor::DType;
+use burn::tensor::backend::Backend;
 use bytesize::ByteSize;
+use itertools::Itertools;
 
 use super::config::{Config, Site};
 use super::muting::Muting;
+use crate::kernels::Engine;
 
-/// The program, its tokenizer and the allocator's slack.
-const OVERHEAD: usize = 250 << 20;
-
-fn cache_bytes_per_slot(config: &Config, operand: DType) -> usize {
-    config.layers * 2 * config.heads.key_width() * operand.size()
-}
+/// Passes are not made shorter than this to save memory.
+const SHORTEST_PASS: usize = 1024;
 
 /// How many tokens the KV cache holds at once.
-pub fn cache_slots(config: &Config, operand: DType) -> usize {
-    ((512 << 20) / cache_bytes_per_slot(config, operand)).clamp(8192, 32768)
+pub fn cache_slots<B: Backend>(config: &Config, engine: &Engine<B>) -> usize {
+    let per_slot = config.layers * 2 * config.heads.key_width() * engine.operand.size();
+    (engine.cache.0 as usize / per_slot).clamp(8192, 32 * engine.pass_tokens)
 }
 
 /// What decides the memory of a training run.
-pub struct Training<'a> {
+pub struct Training<'a, B: Backend> {
     pub config: &'a Config,
     pub muting: &'a Muting,
+    pub engine: &'a Engine<B>,
     pub rank: usize,
-    pub operand: DType,
-    /// The most tokens of any pass.
-    pub tokens: usize,
+    /// The most tokens of any row.
+    pub longest: usize,
+    pub batch_size: usize,
+}
+
+/// How a batch is divided. Neither division changes the result, beyond the order of sums.
+#[derive(Clone, Debug)]
+pub struct Division {
+    pub pass_tokens: usize,
+    /// The backward goes through these layers one stretch at a time, last first, and computes all
+    /// but the last one's activations again.
+    pub stretches: Vec<Range<usize>>,
 }
 
 #[derive(Clone, Debug)]
 pub struct Plan {
-    /// The backward pass goes through these one at a time, last first, and computes all but the
-    /// last one's activations again. The result is the same for any such division.
-    pub stretches: Vec<Range<usize>>,
+    pub division: Division,
     pub bytes: ByteSize,
 }
 
-impl Training<'_> {
-    /// The fastest plan that leaves a fifth of `available` free, or else the smallest.
-    pub fn plan(&self, available: ByteSize) -> Result<Plan> {
-        let layers = self.config.layers;
-        let with = |length: usize| {
-            let ends = (1..=layers).rev().step_by(length).collect::<Vec<_>>().into_iter().rev();
+impl<B: Backend> Training<'_, B> {
+    /// The fastest plan that leaves a fifth of the memory free, or else the smallest.
+    pub fn plan(&self) -> Result<Plan> {
+        let (layers, available) = (self.config.layers, self.engine.memory);
+        let with = |(pass_tokens, length): (usize, usize)| {
+            let ends = (1..=layers).rev().step_by(length).sorted();
+            let tokens = self.longest.saturating_mul(self.batch_size).min(pass_tokens).max(self.longest);
             Plan {
-                stretches: ends.map(|end| end.saturating_sub(length)..end).collect(),
-                bytes: ByteSize(self.bytes(length) as u64),
+                division: Division {
+                    pass_tokens,
+                    stretches: ends.map(|end| end.saturating_sub(length)..end).collect(),
+                },
+                bytes: ByteSize(self.bytes(tokens, length) as u64),
             }
         };
-        let roomy = |plan: &Plan| plan.bytes.0 <= available.0 / 5 * 4;
-        let plan =
-            (1..=layers).rev().map(with).find(roomy).unwrap_or_else(|| with(layers.isqrt().div_ceil(2)));
+        let shorter = (0..)
+            .map(|halvings| self.engine.pass_tokens >> halvings)
+            .take_while(|&tokens| tokens > SHORTEST_PASS);
+        let plans = shorter
+            .map(|tokens| (tokens, layers))
+            .chain((1..=layers).rev().map(|length| (SHORTEST_PASS, length)));
+        let roomy = plans.map(with).find(|plan| plan.bytes.0 <= available.0 / 5 * 4);
+        let plan = roomy.unwrap_or_else(|| with((SHORTEST_PASS, layers.isqrt().div_ceil(2))));
         ensure!(
             plan.bytes <= available,
             "this run needs about {}, but there is only {available}; lower lora.rank or data.max_tokens, \
-             or use a smaller model or a larger machine",
+             or use a smaller model or a device with more memory",
             plan.bytes
         );
         Ok(plan)
     }
 
-    fn bytes(&self, stretch: usize) -> usize {
-        let config = self.config;
+    fn bytes(&self, tokens: usize, stretch: usize) -> usize {
+        let (config, operand) = (self.config, self.engine.operand.size());
         let (mut weights, mut trained, mut activations) =
             (config.vocabulary * config.hidden, 0, vec![0; config.layers]);
         for (layer, site) in
@@ -76,16 +92,24 @@ impl Training<'_> {
             trained += self.rank * (projections.len() * inputs + outputs);
             let low = projections.len() * self.rank;
             activations[layer] += match site {
-                Site::Qkv | Site::GateUp => (low + outputs) * self.operand.size() + 4 * config.hidden,
-                Site::Output => (low + inputs) * self.operand.size(),
-                Site::Down => low * self.operand.size(),
+                Site::Qkv | Site::GateUp => (low + outputs) * operand + 4 * config.hidden,
+                Site::Output => (low + inputs) * operand,
+                Site::Down => low * operand,
             };
         }
         let kept = activations.windows(stretch).map(|window| window.iter().sum::<usize>()).max().unwrap_or(0);
         let per_token =
             kept + 3 * activations.iter().max().unwrap_or(&0) + config.layers / stretch * 4 * config.hidden;
+        // Besides the weights: the program, or the driver, and the allocator's slack.
+        let fixed = match self.engine.maps_weights {
+            true => weights * config.weight_size + (250 << 20),
+            false => {
+                (weights + usize::from(!config.tied) * config.vocabulary * config.hidden) * operand
+                    + (1 << 30)
+            }
+        };
         // The adapter, its two moments, the batch's gradient and that of one pass, all in f32.
-        OVERHEAD + weights * config.weight_size + trained * 5 * 4 + self.tokens * per_token
+        fixed + trained * 5 * 4 + tokens * per_token
     }
 }
 
@@ -97,13 +121,20 @@ fn a_large_model_recomputes_before_it_is_refused() {
     });
     let (config, muting) =
         (Config::new(&llama3_8b).unwrap(), Muting { layers: (19..27).collect(), lambda: 0.0 });
-    let training =
-        Training { config: &config, muting: &muting, rank: 64, operand: DType::BF16, tokens: 1024 };
-    let [roomy, tight] = [64, 18].map(|gibibytes| training.plan(ByteSize::gib(gibibytes)).unwrap());
-    assert_eq!(roomy.stretches.len(), 1);
-    assert!(tight.stretches.len() > 1 && tight.bytes < roomy.bytes);
-    assert!(tight.stretches.into_iter().flatten().eq(0..32));
+    let cpu = crate::kernels::cpu::open(crate::kernels::Precision::Bf16);
+    let plan = |gibibytes| {
+        let engine = &Engine {
+            memory: ByteSize::gib(gibibytes),
+            operand: burn::tensor::DType::BF16,
+            pass_tokens: 4096,
+            ..cpu.clone()
+        };
+        Training { config: &config, muting: &muting, engine, rank: 64, longest: 1024, batch_size: 32 }.plan()
+    };
+    let [roomy, snug, tight] = [64, 24, 18].map(|gibibytes| plan(gibibytes).unwrap().division);
+    assert_eq!([&roomy, &snug].map(|each| (each.pass_tokens, each.stretches.len())), [(4096, 1), (1024, 1)]);
+    assert!(tight.stretches.len() > 1 && tight.stretches.into_iter().flatten().eq(0..32));
     // The weights that are read take 11.4 GiB alone.
-    let refusal = training.plan(ByteSize::gib(12)).unwrap_err().to_string();
+    let refusal = plan(12).unwrap_err().to_string();
     assert!(refusal.contains("only 12.0 GiB") && refusal.contains("lora.rank"), "{refusal}");
 }

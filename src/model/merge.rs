@@ -21,7 +21,7 @@ use crate::{files, progress};
 
 /// `weight + scale·B·A` in f32.
 pub fn updated(weight: Matrix<Cpu>, [a, b]: [Matrix<Cpu>; 2], scale: f32) -> Matrix<Cpu> {
-    let a = Linear { weights: vec![a.transpose()], gain: None, bias: None };
+    let a = Linear::of(a.transpose());
     Cpu::project(b * scale, &a, None, Some(weight.cast(DType::F32)), DType::F32).0
 }
 
@@ -106,8 +106,8 @@ pub fn write(
 fn as_matrix(weights: &Tensors, name: &str) -> Result<Matrix<Cpu>> {
     let shape = &weights.stored[name].shape;
     match shape[..] {
-        [rows, columns] => weights.get(name, [rows, columns], &Default::default()),
-        _ => Ok(weights.get::<Cpu, 1>(name, [shape.iter().product()], &Default::default())?.unsqueeze()),
+        [rows, columns] => weights.get(name, [rows, columns]),
+        _ => Ok(weights.get(name, [shape.iter().product()])?.unsqueeze()),
     }
 }
 

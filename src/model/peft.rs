@@ -125,11 +125,7 @@ fn norms(
     factors: &[Matrix<Cpu>; 2],
     scale: f32,
 ) -> Result<Vector<Cpu>> {
-    let weight = base.get(
-        &format!("{}.weight", projection.name),
-        [projection.outputs, projection.inputs],
-        &Default::default(),
-    )?;
+    let weight = base.get(&format!("{}.weight", projection.name), [projection.outputs, projection.inputs])?;
     let norms = row_norms(updated(weight, factors.clone(), scale));
     ensure!(
         norms.clone().min().into_scalar() > 0.0,

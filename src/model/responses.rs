@@ -1,13 +1,13 @@
 //! Given responses, read by the decoder in one packed batch.
 
-use burn::tensor::{Tensor, TensorData};
+use burn::tensor::{DType, Tensor, TensorData};
 use itertools::Itertools;
 
 use super::decoder::Decoder;
 use crate::data::example::Exchange;
 use crate::data::forest::{Batch, Forest, groups};
 use crate::kernels::autodiff::{Var, constant, take_rows};
-use crate::kernels::{Kernels, Matrix, portable::indices};
+use crate::kernels::{Kernels, Linear, Matrix, portable::indices};
 
 /// Which states stand for a response's tokens.
 #[derive(Clone, Copy, PartialEq)]
@@ -54,19 +54,20 @@ impl<B: Kernels> Responses<B> {
         }
     }
 
-    /// `exchanges` in batches of a size that suits the decoder, each with the places of its own.
+    /// This process's share of `exchanges`, in batches of a size that suits the decoder,
+    /// each with the places of its own.
     pub fn batches(
         decoder: &Decoder<B>,
         exchanges: &[Exchange],
         reading: Reading,
     ) -> impl Iterator<Item = (Vec<usize>, Self)> {
         let prompts = exchanges.iter().map(|each| each.prompt).collect_vec();
-        let budget = B::pass_tokens(decoder.config.hidden);
+        let budget = decoder.engine.pass_tokens;
         groups(&prompts, |index| exchanges[index].response.len(), budget).into_iter().map(move |group| {
             let responses = Self::new(
                 &group.iter().map(|&index| exchanges[index]).collect_vec(),
                 reading,
-                &decoder.device,
+                &decoder.engine.device,
             );
             (group, responses)
         })
@@ -75,12 +76,15 @@ impl<B: Kernels> Responses<B> {
     /// From a row for each of the batch's outputs to their mean over each response.
     pub fn average(&self, outputs: Matrix<B>) -> Matrix<B> {
         let places = indices(self.places.iter().copied(), &outputs.device());
-        self.averager.clone().matmul(outputs.select(0, places))
+        // Burn's own product would round f32 on a GPU.
+        let outputs = Linear::of(outputs.select(0, places).transpose());
+        B::project(self.averager.clone(), &outputs, None, None, DType::F32).0
     }
 
     /// Each response's mean NLL, as a column, from the decoder's final state.
     pub fn nll(&self, decoder: &Decoder<B>, state: &Var<B>) -> Var<B> {
-        constant(self.averager.clone()).matmul(decoder.nll(&take_rows(state, &self.places), &self.tokens))
+        let nll = decoder.nll(&take_rows(state, &self.places), &self.tokens);
+        (constant(self.averager.clone()) * nll.transpose()).sum_dim(1)
     }
 }
 

@@ -8,6 +8,8 @@ use anyhow::{Context, Result, bail, ensure};
 use burn::tensor::{AllocationProperty, Bytes, DType, Tensor, TensorData, backend::Backend};
 use safetensors::{Dtype, SafeTensors};
 
+use crate::kernels::cpu::Cpu;
+
 #[derive(Clone)]
 pub struct Stored {
     pub file: PathBuf,
@@ -59,13 +61,8 @@ impl Tensors {
         self.stored.contains_key(name)
     }
 
-    /// The tensor in the type that it is stored in. On the CPU it still lies in the map.
-    pub fn get<B: Backend, const D: usize>(
-        &self,
-        name: &str,
-        shape: [usize; D],
-        device: &B::Device,
-    ) -> Result<Tensor<B, D>> {
+    /// The tensor in the type that it is stored in. It still lies in the map.
+    pub fn get<const D: usize>(&self, name: &str, shape: [usize; D]) -> Result<Tensor<Cpu, D>> {
         let stored = self
             .stored
             .get(name)
@@ -87,16 +84,11 @@ impl Tensors {
             0 => Bytes::from_shared(stored.bytes, AllocationProperty::File),
             _ => Bytes::from_bytes_vec(stored.bytes.to_vec()),
         };
-        Ok(Tensor::from_data(TensorData::from_bytes(bytes, shape, dtype), (device, dtype)))
+        Ok(Tensor::from_data(TensorData::from_bytes(bytes, shape, dtype), (&Default::default(), dtype)))
     }
 
-    pub fn take<B: Backend, const D: usize>(
-        &mut self,
-        name: &str,
-        shape: [usize; D],
-        device: &B::Device,
-    ) -> Result<Tensor<B, D>> {
-        let tensor = self.get(name, shape, device)?;
+    pub fn take<const D: usize>(&mut self, name: &str, shape: [usize; D]) -> Result<Tensor<Cpu, D>> {
+        let tensor = self.get(name, shape)?;
         self.stored.remove(name);
         Ok(tensor)
     }
@@ -107,7 +99,7 @@ impl Tensors {
         shape: [usize; D],
         device: &B::Device,
     ) -> Result<Tensor<B, D>> {
-        Ok(self.take(name, shape, device)?.cast(DType::F32))
+        Ok(Tensor::from_data(self.take(name, shape)?.cast(DType::F32).into_data(), device))
     }
 
     /// A tensor that nothing took would have changed the model that it was saved from.

@@ -83,7 +83,7 @@ impl<B: Backend> Checkpoint<B> {
             header.with_context(|| format!("{} is not a ParamMute checkpoint", path.display()))?;
         let mut pair = |names: [String; 2], shapes: [[usize; 2]; 2]| {
             let is_there = tensors.contains(&names[0]);
-            let mut take = |index: usize| tensors.take(&names[index], shapes[index], device);
+            let mut take = |index: usize| tensors.take_f32(&names[index], shapes[index], device);
             is_there.then(|| anyhow::Ok([take(0)?, take(1)?])).transpose()
         };
         let (mut updates, mut moments) = (BTreeMap::new(), Vec::new());

@@ -9,8 +9,8 @@ use serde::{Deserialize, Serialize};
 use super::recipe::Recipe;
 use super::recipe_file::differences;
 use crate::data::template::Time;
-use crate::files;
 use crate::kernels::Precision;
+use crate::{files, team};
 
 /// The version of the folder's layout and of its checkpoint.
 pub const FORMAT: u32 = 1;
@@ -80,7 +80,8 @@ impl Identity {
 
 pub struct RunFolder {
     pub path: PathBuf,
-    _lock: File,
+    /// The leader's.
+    _lock: Option<File>,
 }
 
 impl RunFolder {
@@ -108,7 +109,17 @@ impl RunFolder {
     }
 
     /// Starts a run in `path`, or takes up the same run there.
-    pub fn claim(path: &Path, identity: &Identity) -> Result<Self> {
+    pub fn claim(path: &Path, identity: impl FnOnce() -> Result<Identity>) -> Result<Self> {
+        let lock = team::lead(|| Self::lock(path, &identity()?).map(Some))?;
+        ensure!(
+            path.join(IDENTITY).exists(),
+            "{} must be on a file system that all processes share",
+            path.display()
+        );
+        Ok(Self { path: path.into(), _lock: lock })
+    }
+
+    fn lock(path: &Path, identity: &Identity) -> Result<File> {
         Self::check(path, identity)?;
         let lock = std::fs::create_dir_all(path).and_then(|()| File::create(path.join(LOCK)));
         let lock = lock.with_context(|| format!("cannot write to {}", path.display()))?;
@@ -121,7 +132,7 @@ impl RunFolder {
             std::fs::remove_file(path.join(LAYERS))?;
         }
         files::write_json(&path.join(IDENTITY), identity)?;
-        Ok(Self { path: path.into(), _lock: lock })
+        Ok(lock)
     }
 
     pub fn join(&self, name: impl AsRef<Path>) -> PathBuf {

@@ -18,6 +18,7 @@ use crate::model::muting::Muting;
 use crate::model::responses::{Reader, Reading, Responses};
 use crate::progress::{self, note};
 use crate::run::recipe::{Recipe, Rule};
+use crate::team;
 
 /// The rows that damage is measured on.
 const ROWS: usize = 48;
@@ -191,7 +192,7 @@ impl<'a, B: Kernels> Gauge<'a, B> {
         let readers = batches.map(|(_, responses)| Reader::new(decoder, responses, first)).collect_vec();
         Ok(Self {
             decoder,
-            unmuted: readers.iter().map(|reader| reader.total_nll(decoder)).sum(),
+            unmuted: team::total(readers.iter().map(|reader| reader.total_nll(decoder)).sum()),
             readers,
             rows: own.len(),
         })
@@ -199,7 +200,8 @@ impl<'a, B: Kernels> Gauge<'a, B> {
 
     fn damage(&self, muting: &Muting) -> f64 {
         let muted = self.decoder.muted(muting);
-        let rise = self.readers.iter().map(|reader| reader.total_nll(&muted)).sum::<f64>() - self.unmuted;
+        let rise =
+            team::total(self.readers.iter().map(|reader| reader.total_nll(&muted)).sum()) - self.unmuted;
         if rise.is_nan() { f64::INFINITY } else { rise / self.rows as f64 }
     }
 }

@@ -1,8 +1,9 @@
-//! The loss of a batch and its gradient, in passes that fit in memory.
+//! The loss of a batch and its gradient, shared among the team in passes that fit in memory.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
 
+use burn::tensor::TensorData;
 use itertools::Itertools;
 
 use super::loss::Loss;
@@ -12,14 +13,9 @@ use crate::kernels::autodiff::{Var, constant};
 use crate::kernels::{Kernels, Matrix};
 use crate::model::config::Site;
 use crate::model::decoder::Decoder;
+use crate::model::memory::Division;
 use crate::model::responses::{Reading, Responses};
-
-/// How a batch is divided. Neither division changes the result, beyond the order of sums.
-pub struct Division {
-    pub pass_tokens: usize,
-    /// See [`Plan`](crate::model::memory::Plan).
-    pub stretches: Vec<Range<usize>>,
-}
+use crate::team;
 
 pub struct Gradient<B: Kernels> {
     /// The mean over the batch's rows of each of the loss's terms.
@@ -42,21 +38,34 @@ pub fn gradient<B: Kernels, L: Loss>(
     let besides_prompt = |row: usize| {
         rows[row].iter().map(|each| each.tokens() - shared_length(each.prompt, prompts[row])).sum()
     };
-    let (mut sums, mut terms) = (Sums::new(), Vec::new());
+    let device = &decoder.engine.device;
+    let (mut sums, mut terms) = (Sums::new(), Matrix::<B>::zeros([1, L::TERMS.len()], device));
     for group in groups(&prompts, besides_prompt, division.pass_tokens) {
         let exchanges = group.iter().flat_map(|&row| &rows[row]).copied().collect_vec();
-        let responses = Responses::new(&exchanges, Reading::Before, &decoder.device);
+        let responses = Responses::new(&exchanges, Reading::Before, device);
         backpropagate(decoder, &responses, &division.stretches, &mut sums, |nll| {
             let share = loss.terms(nll.reshape([group.len(), rows[0].len()]), progress).sum_dim(0)
                 / batch.len() as f64;
-            terms.push(share.clone().inner());
+            terms = terms.clone() + share.clone().inner();
             share.narrow(1, 0, 1)
         });
     }
+    // A batch may leave a process without rows.
+    let own = decoder.loras.iter().flat_map(|(&site, lora)| [((site, 0), &lora.a), ((site, 1), &lora.b)]);
+    let own =
+        own.map(|(key, matrix)| sums.remove(&key).unwrap_or_else(|| Matrix::zeros(matrix.dims(), device)));
     Gradient {
-        terms: Matrix::cat(terms, 0).sum_dim(0).into_data().iter().collect(),
-        matrices: sums.into_values().collect(),
+        matrices: own.map(all_reduce).collect(),
+        terms: all_reduce(terms).into_data().iter().collect(),
     }
+}
+
+fn all_reduce<B: Kernels>(own: Matrix<B>) -> Matrix<B> {
+    if team::size() == 1 {
+        return own;
+    }
+    let sums = team::sum(own.to_data().as_slice().expect("gradients are f32"));
+    Matrix::from_data(TensorData::new(sums, own.dims()), &own.device())
 }
 
 /// Adds to `sums` the gradient of `objective`, a function of the responses' NLLs.

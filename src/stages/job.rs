@@ -26,6 +26,7 @@ use crate::model::peft;
 use crate::progress::note;
 use crate::run::folder::Identity;
 use crate::run::recipe::{Recipe, Scaled};
+use crate::team;
 
 pub struct Job {
     pub recipe: Recipe,
@@ -59,7 +60,7 @@ impl Job {
     pub fn prepare(recipe: Recipe, folder: &Path) -> Result<Self> {
         let started =
             Identity::load_if_present(folder)?.map_or_else(|| chrono::Local::now().into(), |run| run.started);
-        let data = &recipe.data;
+        let (started, data) = (team::gather(&started)?[0], &recipe.data);
         let rows = source::read(&data.train, data.limit, Needs::Prompt)?.into_iter().flat_map(|set| set.rows);
         let mut rows = rows.take(data.limit.unwrap_or(usize::MAX)).collect_vec();
         let eval = match &data.eval {

@@ -16,8 +16,8 @@ use crate::kernels::{Kernels, Matrix};
 use crate::model::decoder::Decoder;
 use crate::model::muting::Muting;
 use crate::model::responses::{Reader, Reading, Responses};
-use crate::progress;
 use crate::run::recipe::Ratio;
+use crate::{progress, team};
 
 pub const FEWEST_OF_A_LABEL: usize = 10;
 
@@ -68,7 +68,7 @@ pub fn locate<B: Kernels>(job: &Job, decoder: &Decoder<B>) -> Result<Located> {
     let exchanges = exchanges.collect_vec();
 
     let started = Instant::now();
-    let ratios = activation_ratios(decoder, &exchanges, job.recipe.locate.ratio);
+    let ratios = activation_ratios(decoder, &exchanges, job.recipe.locate.ratio)?;
     let seconds = started.elapsed().as_secs_f64();
     let (unfaithful, faithful) = ratios.split_at(split);
     let gap = gaps(&unfaithful.iter().collect_vec(), &faithful.iter().collect_vec());
@@ -108,10 +108,10 @@ fn activation_ratios<B: Kernels>(
     decoder: &Decoder<B>,
     exchanges: &[Exchange],
     ratio: Ratio,
-) -> Vec<Vec<f64>> {
+) -> Result<Vec<Vec<f64>>> {
     let task = progress::task("Measuring gaps", exchanges.len(), "rows");
     let active = |units: Matrix<B>| units.greater_elem(0.0).float().mean_dim(1);
-    let mut ratios = vec![Vec::new(); exchanges.len()];
+    let (mut ratios, mut own) = (vec![Vec::new(); exchanges.len()], Vec::new());
     for (group, responses) in Responses::batches(decoder, exchanges, Reading::At) {
         let mut columns = Vec::new();
         // SiLU keeps the sign of its input.
@@ -128,8 +128,10 @@ fn activation_ratios<B: Kernels>(
             .zip(table.chunks(decoder.config.layers))
             .for_each(|(&index, row)| ratios[index] = row.to_vec());
         task.advance(group.len() as u64);
+        own.extend(group);
     }
-    ratios
+    team::pool(&mut ratios, &own, &*task)?;
+    Ok(ratios)
 }
 
 fn gaps(unfaithful: &[&Vec<f64>], faithful: &[&Vec<f64>]) -> Vec<f64> {
@@ -146,5 +148,5 @@ fn causal_check<B: Kernels>(decoder: &Decoder<B>, exchanges: &[Exchange], muting
         sums = [sums[0] + reader.total_nll(decoder), sums[1] + reader.total_nll(&decoder.muted(muting))];
         task.advance(group.len() as u64);
     }
-    sums.map(|sum| sum / exchanges.len() as f64)
+    sums.map(|sum| team::total(sum) / exchanges.len() as f64)
 }

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use crate::data::example::Encoder;
 use crate::data::prompt::{Prompt, Role};
 use crate::files;
-use crate::kernels::{Kernels, Precision, cpu::Cpu};
+use crate::kernels::{Engine, Kernels, cpu::Cpu};
 use crate::model::adapter::Adapter;
 use crate::model::decoder::Decoder;
 use crate::model::files::ModelFiles;
@@ -119,13 +119,12 @@ impl Model {
         self.muting.check(&self.base.config)
     }
 
-    pub fn decoder<B: Kernels>(&self, precision: Precision, device: &B::Device) -> Result<Decoder<B>> {
-        let decoder =
-            Decoder::load(&self.base.config, self.base.weights()?, precision, device)?.muted(&self.muting);
-        Ok(self
-            .adapter
-            .iter()
-            .fold(decoder, |decoder, adapter| decoder.adapted(&adapter.to(device)).for_inference()))
+    pub fn decoder<B: Kernels>(&self, engine: &Engine<B>) -> Result<Decoder<B>> {
+        let decoder = Decoder::load(&self.base.config, self.base.weights()?, &self.muting, engine)?;
+        let adapt = |decoder: Decoder<B>, adapter: &Adapter<Cpu>| {
+            decoder.adapted(&adapter.to(&engine.device)).for_inference()
+        };
+        Ok(self.adapter.iter().fold(decoder, adapt))
     }
 
     pub fn encoder(&self, role: Role) -> Encoder<'_> {

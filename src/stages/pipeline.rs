@@ -8,15 +8,14 @@ use super::choose::{choose, given};
 use super::compare::{Comparison, compare};
 use super::evaluate::{Decoding, PREDICTIONS, respond, with_predictions, write_predictions};
 use super::export::{Exported, export};
-use super::gradient::Division;
+
 use super::job::Job;
 use super::locate::{FEWEST_OF_A_LABEL, Located, locate};
 use super::open::{Model, ORIGIN, Origin};
 use super::train::train;
 use crate::data::row::Needs;
 use crate::data::source::{self, Set};
-use crate::files;
-use crate::kernels::{Kernels, Precision};
+use crate::kernels::{Engine, Kernels, cpu};
 use crate::model::adapter::Adapter;
 use crate::model::decoder::Decoder;
 use crate::model::generate::Sampling;
@@ -26,18 +25,24 @@ use crate::progress::note;
 use crate::run::checkpoint::Checkpoint;
 use crate::run::folder::{ADAPTER, CHECKPOINT, EVAL, FORMAT, Identity, LAYERS, MERGED, RECIPE, RunFolder};
 use crate::run::recipe::Format;
+use crate::{files, team};
 
 /// A job on a device.
 pub struct Pipeline<'a, B: Kernels> {
     pub job: &'a Job,
-    pub precision: Precision,
-    pub device: B::Device,
+    pub engine: &'a Engine<B>,
 }
 
 impl<B: Kernels> Pipeline<'_, B> {
-    /// Each stage maps the weights anew, so that what one has read does not stay resident in the next.
-    fn decoder(&self) -> Result<Decoder<B>> {
-        Decoder::load(&self.job.base.config, self.job.base.weights()?, self.precision, &self.device)
+    /// Each stage loads the weights anew, so that it holds only those that it reads.
+    fn decoder(&self, muting: &Muting) -> Result<Decoder<B>> {
+        Decoder::load(&self.job.base.config, self.job.base.weights()?, muting, self.engine)
+    }
+
+    /// On the CPU, loading reads no more than the names and the shapes.
+    fn check_weights(&self) -> Result<()> {
+        let (base, engine) = (&self.job.base, cpu::open(self.engine.precision));
+        Decoder::load(&base.config, base.weights()?, &Muting::default(), &engine).map(drop)
     }
 
     fn identity(&self) -> Result<Identity> {
@@ -45,7 +50,7 @@ impl<B: Kernels> Pipeline<'_, B> {
         Ok(Identity {
             format: FORMAT,
             recipe,
-            precision: self.precision,
+            precision: self.engine.precision,
             started: self.job.started,
             model: self.job.base.fingerprint()?,
             data,
@@ -63,11 +68,8 @@ impl<B: Kernels> Pipeline<'_, B> {
             .map(|example| example.open().tokens() + example.closed().tokens())
             .max()
             .unwrap_or(0);
-        let tokens =
-            B::pass_tokens(base.config.hidden).min(longest.saturating_mul(scaled.batch_size)).max(longest);
-        let (muting, operand) = (muting.unwrap_or(&expected), B::operand_type(self.precision));
-        Training { config: &base.config, muting, rank: scaled.rank, operand, tokens }
-            .plan(B::memory(&self.device))
+        let (muting, rank, batch_size) = (muting.unwrap_or(&expected), scaled.rank, scaled.batch_size);
+        Training { config: &base.config, muting, engine: self.engine, rank, longest, batch_size }.plan()
     }
 
     fn needs_gaps(&self) -> bool {
@@ -85,13 +87,13 @@ impl<B: Kernels> Pipeline<'_, B> {
             note("The weights are not downloaded yet, so they and the run folder were not checked");
             return Ok(());
         }
-        self.decoder()?;
+        self.check_weights()?;
         RunFolder::check(folder, &self.identity()?)
     }
 
     pub fn claim(&self, folder: &Path) -> Result<RunFolder> {
-        self.decoder()?;
-        RunFolder::claim(folder, &self.identity()?)
+        self.check_weights()?;
+        RunFolder::claim(folder, || self.identity())
     }
 
     /// Measures the gaps if the layers depend on them, or if `with_gaps` asks for them anyway.
@@ -100,22 +102,27 @@ impl<B: Kernels> Pipeline<'_, B> {
         let with_gaps = with_gaps || self.needs_gaps();
         let located = match files::read_json_if_present::<Located>(&run.join(LAYERS))? {
             Some(located) if located.evidence.is_some() || !with_gaps => located,
-            _ if with_gaps => locate(self.job, &self.decoder()?)?,
-            _ => Located { choice: choose(self.job, &self.decoder()?, &[])?, evidence: None },
+            _ if with_gaps => locate(self.job, &self.decoder(&Muting::default())?)?,
+            _ => {
+                let measured = || choose(self.job, &self.decoder(&Muting::default())?, &[]);
+                Located { choice: given(recipe).map_or_else(measured, Ok)?, evidence: None }
+            }
         };
         located.choice.muting.check(&self.job.base.config)?;
-        files::write_json(&run.join(LAYERS), &located)?;
-        files::write(
-            &run.join(RECIPE),
-            toml::to_string(&recipe.resolved(self.job.scaled, &located.choice.muting))?,
-        )?;
+        team::lead(|| {
+            files::write_json(&run.join(LAYERS), &located)?;
+            files::write(
+                &run.join(RECIPE),
+                toml::to_string(&recipe.resolved(self.job.scaled, &located.choice.muting))?,
+            )
+        })?;
         Ok(located)
     }
 
     pub fn train(&self, run: &RunFolder, muting: &Muting) -> Result<()> {
         let (job, path) = (self.job, run.join(CHECKPOINT));
         let state = if path.exists() {
-            let state = Checkpoint::load(&path, &job.base.config, &self.device)?;
+            let state = Checkpoint::load(&path, &job.base.config, &self.engine.device)?;
             ensure!(
                 state.muting == *muting,
                 "{} was trained muting {}; undo the change to its {LAYERS}",
@@ -135,16 +142,15 @@ impl<B: Kernels> Pipeline<'_, B> {
                 job.scaled.rank,
                 job.scaled.alpha,
                 job.recipe.seed,
-                &self.device,
+                &self.engine.device,
             );
-            job.init.iter().for_each(|init| adapter.start_from(&init.to(&self.device), &job.base.config));
+            job.init
+                .iter()
+                .for_each(|init| adapter.start_from(&init.to(&self.engine.device), &job.base.config));
             Checkpoint::start(adapter, muting.clone())
         };
-        let division = Division {
-            pass_tokens: B::pass_tokens(job.base.config.hidden),
-            stretches: self.plan(Some(muting))?.stretches,
-        };
-        train(job, &self.decoder()?.muted(muting), &job.recipe.loss, &division, state, &run.path).map(drop)
+        let division = self.plan(Some(muting))?.division;
+        train(job, &self.decoder(muting)?, &job.recipe.loss, &division, state, &run.path).map(drop)
     }
 
     /// Compares the base model with the run's on each evaluation set.
@@ -155,18 +161,17 @@ impl<B: Kernels> Pipeline<'_, B> {
         let folder = run.join(EVAL);
         let before =
             self.predictions(&folder.join(format!("base-{PREDICTIONS}")), "Evaluating before", || {
-                self.decoder()
+                self.decoder(&Muting::default())
             })?;
-        let after = self.predictions(&folder.join(PREDICTIONS), "Evaluating after", || {
-            tuned.decoder(self.precision, &self.device)
-        })?;
+        let after =
+            self.predictions(&folder.join(PREDICTIONS), "Evaluating after", || tuned.decoder(self.engine))?;
         let recipe = &self.job.recipe;
         let comparisons: Vec<_> = before
             .iter()
             .zip(&after)
             .map(|(before, after)| compare(before, after, recipe.eval.scoring, recipe.seed))
             .collect();
-        files::write_json(&folder.join("results.json"), &comparisons)?;
+        team::lead(|| files::write_json(&folder.join("results.json"), &comparisons))?;
         Ok(comparisons)
     }
 
@@ -194,7 +199,7 @@ impl<B: Kernels> Pipeline<'_, B> {
         let decoding = Decoding { max_new_tokens: settings.max_new_tokens, sampling };
         let answers = respond(&decoder()?, &self.job.base.chat, &self.job.eval_prompts, decoding, task)?;
         let sets = with_predictions(sets.clone(), answers);
-        write_predictions(path, &sets).map(|()| sets)
+        team::lead(|| write_predictions(path, &sets)).map(|()| sets)
     }
 
     pub fn export(&self, run: &RunFolder, tuned: &Model) -> Result<Vec<Exported>> {
@@ -206,8 +211,8 @@ impl<B: Kernels> Pipeline<'_, B> {
                 Some(_) => std::fs::remove_dir_all(&path)?,
                 None => {}
             }
-            export(tuned, format, self.precision, &path)
+            export(tuned, format, self.engine.precision, &path)
         };
-        self.job.recipe.export.formats.iter().map(export).collect()
+        team::lead(|| self.job.recipe.export.formats.iter().map(export).collect())
     }
 }

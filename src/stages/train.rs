@@ -7,19 +7,20 @@ use anyhow::{Result, ensure};
 use itertools::Itertools;
 use rand::seq::SliceRandom;
 
-use super::gradient::{Division, gradient};
+use super::gradient::gradient;
 use super::job::Job;
 use super::loss::Loss;
 use crate::data::example::{Example, Exchange};
 use crate::data::statistics::random;
 use crate::kernels::{AdamW, Kernels, Matrix, Trained};
 use crate::model::decoder::Decoder;
+use crate::model::memory::Division;
 use crate::model::responses::{Reader, Reading, Responses};
-use crate::progress;
 use crate::run::checkpoint::Checkpoint;
 use crate::run::folder::CHECKPOINT;
 use crate::run::log::{Log, Record};
 use crate::run::recipe::Schedule;
+use crate::{progress, team};
 
 /// Takes `state` to the job's last step, logging and saving in `folder`. `decoder` has no adapter.
 pub fn train<B: Kernels, L: Loss>(
@@ -31,7 +32,7 @@ pub fn train<B: Kernels, L: Loss>(
     folder: &Path,
 ) -> Result<Checkpoint<B>> {
     let (settings, steps, first) = (&job.recipe.train, job.scaled.steps, state.step);
-    let mut log = Log::resume(folder, first)?;
+    let mut log = team::lead(|| Log::resume(folder, first).map(Some))?;
     let task = progress::task("Training", steps - first, "steps");
     let diverged = |step| {
         format!(
@@ -48,7 +49,7 @@ pub fn train<B: Kernels, L: Loss>(
         // A state is saved only now that it has given a finite loss.
         let saving = Instant::now();
         if step > first && step % settings.save_every == 0 {
-            state.save(&folder.join(CHECKPOINT))?;
+            team::lead(|| state.save(&folder.join(CHECKPOINT)))?;
         }
         let saving = saving.elapsed();
 
@@ -76,16 +77,16 @@ pub fn train<B: Kernels, L: Loss>(
                 .map(|(name, value)| (name.into(), value.into()))
                 .chain([("tokens".into(), tokens.into())]),
         );
-        log.write(&record)?;
+        log.iter_mut().try_for_each(|log| log.write(&record))?;
         task.status(format!("loss {:.3}, {:.0} tokens/s", gradient.terms[0], tokens as f64 / seconds));
         task.advance(1);
     }
     let (tuned, trial): (_, [Exchange; 1]) = (decoder.adapted(&state.adapter), [job.examples[0].closed()]);
-    let nll =
-        Reader::new(&tuned, Responses::new(&trial, Reading::Before, &tuned.device), 0).total_nll(&tuned);
+    let nll = Reader::new(&tuned, Responses::new(&trial, Reading::Before, &tuned.engine.device), 0)
+        .total_nll(&tuned);
     ensure!(nll.is_finite(), diverged(steps));
     state.moments.clear();
-    state.save(&folder.join(CHECKPOINT))?;
+    team::lead(|| state.save(&folder.join(CHECKPOINT)))?;
     Ok(state)
 }
 

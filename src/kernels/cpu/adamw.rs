@@ -19,8 +19,7 @@ pub fn global_norm(matrices: &[Matrix]) -> f32 {
 }
 
 pub fn step(trained: Vec<Trained<Cpu>>, gradients: Vec<Matrix>, step: AdamW) -> Vec<Trained<Cpu>> {
-    let (mean_correction, variance_correction) = step.corrections();
-    let (kept, rate) = (1.0 - step.learning_rate * step.weight_decay, step.learning_rate * mean_correction);
+    let [kept, rate, variance_correction] = step.factors();
     let update = |(old, gradient): (Trained<Cpu>, Matrix)| {
         let [mut value, mut mean, mut variance, gradient] =
             [old.value, old.mean, old.variance, gradient].map(Dense::new);

@@ -33,7 +33,7 @@ pub fn forward<E: Operand, O: Operand>(
     });
     let weights: Vec<Dense> = linear.weights.iter().map(Dense::of).collect();
     let parts: Vec<Terms<Left<E>>> = (linear.parts().zip(&weights).enumerate())
-        .map(|(part, ((_, columns), weight))| {
+        .map(|(part, (columns, weight))| {
             let update = update.as_ref().map(|(low, b)| {
                 let rank = b.view().rows;
                 (
@@ -48,7 +48,7 @@ pub fn forward<E: Operand, O: Operand>(
     let dense =
         [linear.gain.as_ref().map(Dense::of), linear.bias.as_ref().map(Dense::of), residual.map(Dense::new)];
     let [gain, bias, residual] = dense.each_ref().map(|dense| dense.as_ref().map(Dense::values::<f32>));
-    let width = linear.outputs();
+    let width = linear.widths.iter().sum::<usize>();
     let y = product::<Left<E>, O>(
         &parts,
         None,
@@ -105,7 +105,7 @@ pub fn backward<E: Operand>(
         Dense::new(lora.b),
     ];
     let [dy, x, low, a, b] = dense.each_ref().map(Dense::view);
-    let columns: Vec<_> = linear.parts().map(|(_, columns)| columns).collect();
+    let columns: Vec<_> = linear.parts().collect();
     // Tokens that no loss depends on, such as those of a row whose hinge is at zero, cost no products.
     let live: Vec<bool> = (0..dy.rows).map(|row| is_live(dy.row::<E>(row))).collect();
 

@@ -70,10 +70,17 @@ pub fn likeliest(logits: Matrix) -> Vec<u32> {
     logits.values().par_chunks(logits.view().columns).map(first_largest).collect()
 }
 
-pub fn softmax_weights(logits: Matrix, temperature: f32) -> Matrix {
+pub fn sample(logits: Matrix, temperature: f32, draws: &[f32]) -> Vec<u32> {
     let (columns, mut logits) = (logits.dims()[1], Dense::new(logits));
-    logits.values_mut().par_chunks_mut(columns).for_each(|row| {
-        vectorised!(exponentiate(row, 1.0 / temperature));
-    });
-    logits.into_matrix()
+    let token = |(row, &draw): (&mut [f32], &f32)| {
+        let mut left = f64::from(draw * vectorised!(exponentiate(row, 1.0 / temperature)).0);
+        let passes = |&weight: &f32| {
+            left -= f64::from(weight);
+            left < 0.0
+        };
+        // Rounding may leave a little over, which goes to the likeliest.
+        row.iter().position(passes).or_else(|| row.iter().position(|&weight| weight == 1.0)).unwrap_or(0)
+            as u32
+    };
+    logits.values_mut().par_chunks_mut(columns).zip(draws).map(token).collect()
 }

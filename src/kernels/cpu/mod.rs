@@ -16,13 +16,13 @@ mod rowwise;
 mod tile;
 mod view;
 
+use std::sync::Arc;
+
 use burn::tensor::DType;
 use bytesize::ByteSize;
 use half::bf16;
 
-pub use isa::instructions;
-
-use super::{AdamW, Heads, Kernels, Linear, Lora, LoraTrace, Precision, Rotation, Span, Trained};
+use super::{AdamW, Engine, Heads, Kernels, Linear, Lora, LoraTrace, Precision, Rotation, Span, Trained};
 
 pub type Cpu = burn::backend::Flex;
 type Matrix = super::Matrix<Cpu>;
@@ -38,15 +38,33 @@ macro_rules! with_operand {
     };
 }
 
+pub fn open(precision: Precision) -> Engine<Cpu> {
+    let memory = sysinfo::System::new().map_or(u64::MAX, |mut system| {
+        system.refresh_memory();
+        system.cgroup_limits().map_or(system.total_memory(), |limits| limits.total_memory)
+    });
+    Engine {
+        device: Default::default(),
+        name: format!("the CPU, {} threads, {}", rayon::current_num_threads(), isa::instructions()),
+        precision,
+        operand: if precision == Precision::Bf16 && isa::ISA.bf16 { DType::BF16 } else { DType::F32 },
+        memory: ByteSize(memory),
+        pass_tokens: 1024,
+        cache: ByteSize::mib(512),
+        maps_weights: true,
+    }
+}
+
 impl Kernels for Cpu {
-    fn operand_type(precision: Precision) -> DType {
-        if precision == Precision::Bf16 && isa::ISA.bf16 { DType::BF16 } else { DType::F32 }
+    type Spans = (Heads, Arc<[Span]>);
+
+    /// One for each projection, as its file has it.
+    fn frozen(weights: Vec<Matrix>, _: &Engine<Cpu>) -> Vec<Matrix> {
+        weights
     }
 
-    fn memory(_: &Self::Device) -> ByteSize {
-        let Ok(mut system) = sysinfo::System::new() else { return ByteSize(u64::MAX) };
-        system.refresh_memory();
-        ByteSize(system.cgroup_limits().map_or(system.total_memory(), |limits| limits.total_memory))
+    fn spans(spans: &[Span], heads: Heads, _: &Engine<Cpu>) -> Self::Spans {
+        (heads, spans.into())
     }
 
     fn norm(x: Matrix, weight: &Vector, epsilon: f32, dtype: DType) -> Matrix {
@@ -89,12 +107,12 @@ impl Kernels for Cpu {
         with_operand!(qkv.dtype(), rowwise::store(cache, first, qkv))
     }
 
-    fn attend(qkv: Matrix, memory: Matrix, heads: Heads, spans: &[Span]) -> Matrix {
-        with_operand!(qkv.dtype(), attention::forward(qkv, memory, heads, spans))
+    fn attend(qkv: Matrix, memory: Matrix, (heads, spans): &Self::Spans) -> Vec<Matrix> {
+        vec![with_operand!(qkv.dtype(), attention::forward(qkv, memory, *heads, spans))]
     }
 
-    fn attend_backward(qkv: Matrix, heads: Heads, spans: &[Span], dy: Matrix) -> Matrix {
-        with_operand!(qkv.dtype(), attention::backward(qkv, heads, spans, dy))
+    fn attend_backward(qkv: Matrix, (heads, spans): &Self::Spans, _: Vec<Matrix>, dy: Matrix) -> Matrix {
+        with_operand!(qkv.dtype(), attention::backward(qkv, *heads, spans, dy))
     }
 
     fn gate(gate_up: Matrix) -> Matrix {
@@ -113,8 +131,8 @@ impl Kernels for Cpu {
         logits::likeliest(logits)
     }
 
-    fn softmax_weights(logits: Matrix, temperature: f32) -> Matrix {
-        logits::softmax_weights(logits, temperature)
+    fn sample(logits: Matrix, temperature: f32, draws: &[f32]) -> Vec<u32> {
+        logits::sample(logits, temperature, draws)
     }
 
     fn global_norm(matrices: &[Matrix]) -> f32 {

@@ -1,0 +1,39 @@
+//! A device that is ready to compute, and the sizes of work that suit it.
+
+use burn::tensor::{DType, backend::Backend};
+use bytesize::ByteSize;
+use serde::{Deserialize, Serialize};
+
+/// What matrix products take. Sums, norms, softmax and the residual stream are always f32.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, clap::ValueEnum)]
+#[serde(rename_all = "lowercase")]
+pub enum Precision {
+    /// bf16 products where the hardware has them, otherwise f32
+    Bf16,
+    /// The exact mode
+    F32,
+}
+
+#[derive(Clone, Debug)]
+pub struct Engine<B: Backend> {
+    pub device: B::Device,
+    pub name: String,
+    /// As it was asked for.
+    pub precision: Precision,
+    /// The type that activations pass between kernels in.
+    pub operand: DType,
+    pub memory: ByteSize,
+    /// How many tokens make a pass through a model efficient. More only take memory.
+    pub pass_tokens: usize,
+    /// The size of the KV cache.
+    pub cache: ByteSize,
+    /// Whether weights are read where they lie in their files, or copied in the operand type.
+    pub maps_weights: bool,
+}
+
+impl<B: Backend> Engine<B> {
+    /// This engine as if its device had no more than `memory`.
+    pub fn within(self, memory: ByteSize) -> Self {
+        Self { memory: self.memory.min(memory), cache: self.cache.min(ByteSize(memory.0 / 8)), ..self }
+    }
+}
