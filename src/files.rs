@@ -1,22 +1,56 @@
 //! Reading and writing files, with errors that name them. What is written appears whole or not at all.
 
 use std::fs::File;
-use std::io::{BufReader, Write};
+use std::io::{BufRead, BufReader, Read, Write};
 use std::path::{Path, PathBuf};
+use std::sync::Mutex;
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use bytesize::ByteSize;
 use rayon::prelude::*;
 use serde::{Serialize, de::DeserializeOwned};
+use sha2::{Digest, Sha256};
 use xxhash_rust::xxh3::{Xxh3, xxh3_128};
 
-pub fn read_text(path: &Path) -> Result<String> {
-    let bytes = std::fs::read(path).with_context(|| format!("cannot read {}", path.display()))?;
-    let (text, _, malformed) = encoding_rs::UTF_8.decode(&bytes);
+/// Of a recipe, a config, a tokenizer or a log.
+const LARGEST_TEXT: ByteSize = ByteSize::mib(256);
+
+pub fn expand_home(path: &str) -> PathBuf {
+    path.strip_prefix("~/").zip(dirs::home_dir()).map_or(path.into(), |(rest, home)| home.join(rest))
+}
+
+/// A file's bytes, unzipped if it is gzipped, and no more than `limit`.
+pub fn read(path: &Path, limit: ByteSize) -> Result<Vec<u8>> {
+    let read = || {
+        let too_large =
+            || format!("it holds more than the limit of {limit}; if it is the right file, split it");
+        let (mut file, mut bytes) = (BufReader::new(File::open(path)?), Vec::new());
+        ensure!(file.get_ref().metadata()?.len() <= limit.0, too_large());
+        if file.fill_buf()?.starts_with(b"\x1f\x8b") {
+            let unzipped =
+                flate2::bufread::MultiGzDecoder::new(file).take(limit.0 + 1).read_to_end(&mut bytes);
+            unzipped.context("its gzip is truncated or damaged; fetch it again")?;
+        } else {
+            file.take(limit.0 + 1).read_to_end(&mut bytes)?;
+        }
+        ensure!(bytes.len() as u64 <= limit.0, too_large());
+        Ok(bytes)
+    };
+    read().with_context(|| format!("cannot read {}", path.display()))
+}
+
+/// UTF-8, or UTF-16 with a byte-order mark.
+pub fn decode<'a>(path: &Path, bytes: &'a [u8]) -> Result<std::borrow::Cow<'a, str>> {
+    let (text, _, malformed) = encoding_rs::UTF_8.decode(bytes);
     if malformed {
         let line = text.split('\u{fffd}').next().unwrap_or_default().split('\n').count();
         bail!("{}, line {line}: this is not UTF-8 text; save the file as UTF-8", path.display());
     }
-    Ok(text.into_owned())
+    Ok(text)
+}
+
+pub fn read_text(path: &Path) -> Result<String> {
+    Ok(decode(path, &read(path, LARGEST_TEXT)?)?.into_owned())
 }
 
 pub fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
@@ -43,6 +77,25 @@ pub fn write_json_lines<T: Serialize>(path: &Path, values: impl IntoIterator<Ite
 
 const DRAFT_PREFIX: &str = ".parammute-draft";
 
+/// Every draft that this process has begun.
+static DRAFTS: Mutex<Vec<PathBuf>> = Mutex::new(Vec::new());
+
+/// A hidden folder that goes when it is dropped, or when the user stops the program.
+pub fn scratch_in(parent: &Path) -> Result<tempfile::TempDir> {
+    let mut drafts = DRAFTS.lock().expect("no panic holds it");
+    let folder = tempfile::Builder::new().prefix(DRAFT_PREFIX).tempdir_in(parent)?;
+    drafts.retain(|draft| draft.exists());
+    drafts.push(folder.path().into());
+    Ok(folder)
+}
+
+/// Removes this process's drafts before it ends, and holds up any new one.
+pub fn discard_drafts() {
+    let drafts = DRAFTS.lock().expect("no panic holds it");
+    drafts.iter().for_each(|draft| drop(std::fs::remove_dir_all(draft)));
+    std::mem::forget(drafts);
+}
+
 /// Lets `fill` make a file or a folder at a draft path, which then takes the place of `path`.
 /// A folder can only take the place of an empty one.
 pub fn write_with<T>(path: &Path, fill: impl FnOnce(&Path) -> Result<T>) -> Result<T> {
@@ -50,7 +103,7 @@ pub fn write_with<T>(path: &Path, fill: impl FnOnce(&Path) -> Result<T>) -> Resu
         let path = std::path::absolute(path)?;
         let parent = path.parent().context("it has no parent folder")?;
         std::fs::create_dir_all(parent)?;
-        let drafts = tempfile::Builder::new().prefix(DRAFT_PREFIX).tempdir_in(parent)?;
+        let drafts = scratch_in(parent)?;
         let draft = drafts.path().join("draft");
         let result = fill(&draft)?;
         if draft.is_file() {
@@ -81,6 +134,19 @@ pub fn list(folder: &Path) -> Result<Vec<PathBuf>> {
     Ok(paths)
 }
 
+/// The files in a folder and in those below it, other than hidden ones.
+pub fn walk(folder: &Path) -> Result<Vec<PathBuf>> {
+    let mut files = Vec::new();
+    for path in list(folder)? {
+        match path.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b".")) {
+            false if path.is_file() => files.push(path),
+            false if path.is_dir() && !path.is_symlink() => files.extend(walk(&path)?),
+            _ => {}
+        }
+    }
+    Ok(files)
+}
+
 /// Fails unless files can be made in `folder`, which need not exist yet. Leaves nothing behind.
 pub fn check_writable(folder: &Path) -> Result<()> {
     let absolute = std::path::absolute(folder)?;
@@ -90,15 +156,28 @@ pub fn check_writable(folder: &Path) -> Result<()> {
         .map_err(|error| anyhow!("cannot write to the folder {}: {}", folder.display(), error.kind()))
 }
 
-/// A hash of these files' contents. They are streamed, so none becomes resident.
+/// Streams a file through `take`, so that it does not become resident.
+fn stream(path: &Path, mut take: impl FnMut(&[u8])) -> Result<()> {
+    let mut read = || {
+        let (mut file, mut buffer) = (File::open(path)?, vec![0; 1 << 18]);
+        while let read @ 1.. = file.read(&mut buffer)? {
+            take(&buffer[..read]);
+        }
+        std::io::Result::Ok(())
+    };
+    read().with_context(|| format!("cannot read {}", path.display()))
+}
+
+/// A quick hash of these files' contents.
 pub fn fingerprint(paths: &[PathBuf]) -> Result<String> {
     let of_file = |path: &PathBuf| {
         let mut hash = Xxh3::new();
-        let copied = File::open(path)
-            .and_then(|file| std::io::copy(&mut BufReader::with_capacity(1 << 18, file), &mut hash));
-        copied
-            .map(|_| hash.digest128().to_le_bytes())
-            .with_context(|| format!("cannot read {}", path.display()))
+        stream(path, |bytes| hash.update(bytes)).map(|()| hash.digest128().to_le_bytes())
     };
     Ok(format!("{:032x}", xxh3_128(&paths.par_iter().map(of_file).collect::<Result<Vec<_>>>()?.concat())))
+}
+
+pub fn sha256(path: &Path) -> Result<String> {
+    let mut hash = Sha256::new();
+    stream(path, |bytes| hash.update(bytes)).map(|()| hex::encode(hash.finalize()))
 }

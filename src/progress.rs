@@ -1,5 +1,6 @@
 //! How the library tells whoever is watching what it is doing. By default nobody is.
 
+use std::cell::Cell;
 use std::sync::OnceLock;
 
 pub trait Watcher: Send + Sync {
@@ -30,6 +31,33 @@ pub fn note(text: impl AsRef<str>) {
     }
 }
 
+/// A task without a name is not shown.
 pub fn task(name: &str, total: usize, unit: &str) -> Box<dyn Task> {
-    WATCHER.get().map_or(Box::new(Unwatched), |watcher| watcher.start(name, total as u64, unit))
+    WATCHER
+        .get()
+        .filter(|_| !name.is_empty())
+        .map_or(Box::new(Unwatched), |watcher| watcher.start(name, total as u64, unit))
+}
+
+/// Bytes on their way. Only a large transfer is shown.
+pub struct Transfer {
+    task: Box<dyn Task>,
+    megabytes: Cell<u64>,
+}
+
+impl Transfer {
+    const MEGABYTE: u64 = 1_000_000;
+
+    pub fn start(name: &str, bytes: u64) -> Self {
+        let total = (bytes / Self::MEGABYTE) as usize;
+        Self {
+            task: if total < 20 { Box::new(Unwatched) } else { task(name, total, "MB") },
+            megabytes: Cell::new(0),
+        }
+    }
+
+    pub fn reach(&self, bytes: u64) {
+        let reached = (bytes / Self::MEGABYTE).max(self.megabytes.get());
+        self.task.advance(reached - self.megabytes.replace(reached));
+    }
 }

@@ -5,10 +5,11 @@ use std::path::PathBuf;
 use bytesize::ByteSize;
 use clap::builder::RangedU64ValueParser;
 use clap::{Args, Parser, Subcommand, ValueEnum};
+use parammute::data::prompt::Method;
 use parammute::data::score::Scoring;
 use parammute::kernels::Precision;
-use parammute::run::recipe::{Eval, Format, MAX_NEW_TOKENS};
-use parammute::stages::evaluate::Method;
+use parammute::model::embedder;
+use parammute::run::recipe::{Eval, Format, MAX_NEW_TOKENS, MAX_NOISE};
 
 /// Makes a language model answer from the documents it is given instead of from its memory.
 #[derive(Parser)]
@@ -58,6 +59,9 @@ pub enum Command {
         files: Vec<String>,
         #[arg(long, value_enum, default_value_t)]
         scoring: Scoring,
+        /// Your own name for a part of a row
+        #[arg(long, value_name = "PART=NAME")]
+        column: Vec<String>,
     },
     /// Answer one question
     Ask {
@@ -69,15 +73,17 @@ pub enum Command {
         question: String,
     },
     /// Write a run as files that stock tools load
-    Export {
-        /// A run folder
-        run: PathBuf,
-        #[arg(long, value_enum)]
-        format: Format,
-        /// A new folder
-        #[arg(long, value_name = "PATH")]
-        out: PathBuf,
-    },
+    Export(ExportArgs),
+    /// Upload an export to the Hugging Face Hub, with a model card
+    Push(PushArgs),
+    /// Make a benchmark of the questions on which a model's belief conflicts with the evidence
+    Build(BuildArgs),
+    /// Run variants of a recipe, and compare them in one table. The same command again resumes
+    Sweep(SweepArgs),
+    /// Show what a model's responses resemble, and how likely it finds the gold answers
+    Analyse(AnalyseArgs),
+    /// Print a script that completes these commands in a shell
+    Completions { shell: clap_complete::Shell },
     /// Hold the device's kernels against their definitions
     Check {
         /// How many random cases each kernel gets
@@ -88,7 +94,7 @@ pub enum Command {
 
 #[derive(Args)]
 pub struct RunArgs {
-    /// A recipe file, or one that is built in: starter, llama3-8b, llama3.2-1b, qwen2.5-0.5b
+    /// A recipe file, or one that is built in: starter, llama3-8b, llama3.2-1b, qwen2.5-0.5b, sft, kaft, c-dpo, ddr
     #[arg(long, value_name = "FILE|NAME")]
     pub recipe: String,
     /// The run folder [default: checkpoints/<the recipe's name>]
@@ -101,9 +107,12 @@ pub struct RunArgs {
 
 #[derive(Args)]
 pub struct ModelArgs {
-    /// A Hub id, a model folder, an adapter folder or a run folder
+    /// A Hub id, a model folder, an adapter folder, a run folder or a run's best.safetensors
     #[arg(long)]
     pub model: String,
+    /// The base model, if it is not where an adapter or a run says
+    #[arg(long, value_name = "MODEL")]
+    pub base: Option<String>,
     /// Mute these layers' FFNs, instead of any that the model brings
     #[arg(long, value_delimiter = ',', value_name = "19,20")]
     pub mute: Option<Vec<usize>>,
@@ -116,22 +125,123 @@ pub struct ModelArgs {
 }
 
 #[derive(Args)]
-pub struct EvalArgs {
-    #[command(flatten)]
-    pub model: ModelArgs,
-    /// JSON Lines files or JSON arrays
+pub struct DataArgs {
+    /// JSON, CSV, TSV or Parquet files, folders, patterns, or data sets on the Hub
     #[arg(long, required = true, num_args = 1.., value_name = "FILE")]
     pub data: Vec<String>,
     /// Only the first rows of each file
     #[arg(long, value_name = "N", value_parser = count(u32::MAX as usize))]
     pub limit: Option<usize>,
-    #[arg(long, value_enum, default_value = "vanilla")]
+    /// Your own name for a part of a row: question, context, answers or parametric_answer
+    #[arg(long, value_name = "PART=NAME")]
+    pub column: Vec<String>,
+    /// Decides whatever is drawn at random
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    pub seed: u64,
+}
+
+#[derive(Args)]
+pub struct EvalArgs {
+    #[command(flatten)]
+    pub model: ModelArgs,
+    #[command(flatten)]
+    pub data: DataArgs,
+    #[arg(long, value_enum, default_value_t)]
     pub method: Method,
     #[arg(long, value_enum, default_value_t)]
     pub scoring: Scoring,
-    /// Write DIR/predictions.jsonl
+    /// Where a row has no memory answer, ask the base model for its belief
+    #[arg(long)]
+    pub elicit: bool,
+    /// Put each context among this many unrelated ones
+    #[arg(long, value_name = "N", value_parser = count(MAX_NOISE))]
+    pub noise: Option<usize>,
+    /// Write DIR/predictions.jsonl and DIR/report.html
     #[arg(long, value_name = "DIR")]
     pub out: Option<PathBuf>,
+}
+
+#[derive(Args)]
+pub struct AnalyseArgs {
+    #[command(flatten)]
+    pub model: ModelArgs,
+    #[command(flatten)]
+    pub data: DataArgs,
+    /// A BERT encoder of sentences
+    #[arg(long, value_name = "MODEL", default_value = embedder::USUAL)]
+    pub embedder: String,
+    /// Write DIR/report.html
+    #[arg(long, value_name = "DIR")]
+    pub out: Option<PathBuf>,
+}
+
+#[derive(Args)]
+pub struct BuildArgs {
+    #[command(flatten)]
+    pub model: ModelArgs,
+    #[command(flatten)]
+    pub data: DataArgs,
+    /// Where faithful.jsonl and unfaithful.jsonl go
+    #[arg(long, value_name = "DIR")]
+    pub out: PathBuf,
+    /// An OpenAI-compatible judge, as MODEL[@URL][#KEY_VARIABLE]; several must agree [default: string match]
+    #[arg(long, value_name = "ENDPOINT")]
+    pub judge: Vec<String>,
+    /// An endpoint that answers from the context where a row has no gold answer
+    #[arg(long, value_name = "ENDPOINT")]
+    pub labeller: Option<String>,
+    /// The most requests under way at once
+    #[arg(long, value_name = "N", default_value_t = 4, value_parser = count(256))]
+    pub concurrency: usize,
+}
+
+#[derive(Args)]
+pub struct SweepArgs {
+    #[command(flatten)]
+    pub run: RunArgs,
+    /// A file of variants, or one that is built in: main-table, ablations, settings, model-sizes
+    #[arg(long, value_name = "FILE|NAME")]
+    pub plan: Option<String>,
+    /// Try each of these values of a key, as in 'mute.lambda=[0, 0.5, 1]'
+    #[arg(long, value_name = "KEY=LIST")]
+    pub vary: Vec<String>,
+    /// The variant to compare the others with [default: the plan's, or the base model]
+    #[arg(long, value_name = "NAME")]
+    pub against: Option<String>,
+    /// List the cells; run nothing
+    #[arg(long)]
+    pub dry_run: bool,
+}
+
+#[derive(Args)]
+pub struct ExportArgs {
+    /// A run folder, or its best.safetensors
+    pub run: PathBuf,
+    #[arg(long, value_enum)]
+    pub format: Format,
+    /// A new folder, or a new .gguf file
+    #[arg(long, value_name = "PATH")]
+    pub out: PathBuf,
+    /// Another λ than the run was trained with
+    #[arg(long, value_name = "X", allow_negative_numbers = true)]
+    pub lambda: Option<f64>,
+    /// The base model, if it is not where the run says
+    #[arg(long, value_name = "MODEL")]
+    pub base: Option<String>,
+}
+
+#[derive(Args)]
+pub struct PushArgs {
+    /// The folder of an export; or a run folder, for its merged model
+    pub path: PathBuf,
+    #[arg(long, value_name = "USER/NAME")]
+    pub repo: String,
+    /// Let anyone see it
+    #[arg(long)]
+    pub public: bool,
+    /// The base model's Hub id, if the run had it as a folder
+    #[arg(long, value_name = "OWNER/NAME")]
+    pub base: Option<String>,
 }
 
 fn count(most: usize) -> RangedU64ValueParser<usize> {

@@ -1,7 +1,7 @@
 //! The gap of each layer, as a bar chart in the terminal.
 
 use console::Style;
-use parammute::stages::choose::Choice;
+use parammute::stages::locate::choose::Choice;
 use parammute::stages::locate::{Evidence, Located};
 
 /// Cells on each side of zero.

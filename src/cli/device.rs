@@ -4,14 +4,17 @@ use anyhow::Result;
 use parammute::kernels::{Engine, Kernels, cpu};
 
 use super::args::{Cli, Command, Device};
-use super::commands::{Outcome, Session};
+use super::commands::{self, Outcome};
 
 fn run_on<B: Kernels>(engine: Engine<B>, cli: Cli) -> Result<Outcome> {
-    Session { engine: cli.memory.into_iter().fold(engine, Engine::within) }.run(cli.command)
+    commands::run(cli.command, cli.memory.into_iter().fold(engine, Engine::within))
 }
 
 pub fn run(cli: Cli) -> Result<Outcome> {
-    let runs_no_model = matches!(cli.command, Command::Score { .. } | Command::Export { .. });
+    let runs_no_model = matches!(
+        cli.command,
+        Command::Score { .. } | Command::Export(_) | Command::Push(_) | Command::Completions { .. }
+    );
     let device = if cli.device == Device::Auto && runs_no_model { Device::Cpu } else { cli.device };
     #[cfg(feature = "cuda")]
     if matches!(device, Device::Auto | Device::Cuda) {

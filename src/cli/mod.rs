@@ -13,7 +13,10 @@ use anyhow::Result;
 use args::Cli;
 use clap::Parser;
 use console::style;
+use parammute::interrupt::{self, Interrupted};
+use parammute::report::table::printable;
 use parammute::{progress, team};
+use signal_hook::consts::{SIGINT, SIGTERM};
 
 pub fn main() {
     let cli = Cli::parse();
@@ -23,6 +26,8 @@ pub fn main() {
 
 fn run(cli: Cli) -> Result<()> {
     team::join()?;
+    let mut signals = signal_hook::iterator::Signals::new([SIGINT, SIGTERM])?;
+    std::thread::spawn(move || signals.forever().for_each(|_| interrupt::receive()));
     if team::is_leader() {
         progress::watch(bars::Bars::default());
     }
@@ -32,6 +37,9 @@ fn run(cli: Cli) -> Result<()> {
         Err(error) if error.kind() != std::io::ErrorKind::BrokenPipe => Err(error.into()),
         _ => Ok(()),
     })?;
+    if let Some(failure) = outcome.failure {
+        anyhow::bail!(failure);
+    }
     team::leave();
     Ok(())
 }
@@ -42,6 +50,10 @@ fn fail(mut error: anyhow::Error) -> ! {
         std::thread::sleep(std::time::Duration::from_secs(3));
         error = error.context(format!("process {}", team::rank()));
     }
-    eprintln!("{} {}", style("error:").for_stderr().red().bold(), show::printable(&format!("{error:#}")));
+    if error.is::<Interrupted>() {
+        eprintln!("{error}");
+        team::abandon(interrupt::STATUS)
+    }
+    eprintln!("{} {}", style("error:").for_stderr().red().bold(), printable(&format!("{error:#}")));
     team::abandon(1)
 }

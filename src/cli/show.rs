@@ -4,23 +4,22 @@ use std::ffi::OsStr;
 use std::path::Path;
 
 use burn::tensor::DType;
-use comfy_table::{CellAlignment, Table, presets};
 use console::style;
-use itertools::{Itertools, izip};
+use itertools::Itertools;
 use parammute::data::score::Metrics;
 use parammute::kernels::{Engine, Kernels, check::Finding};
 use parammute::model::memory::Plan;
+use parammute::report::page::{METRICS, Page};
+use parammute::report::run;
+use parammute::report::table::{Cell, Table, printable};
+use parammute::run::output::REPORT;
 use parammute::run::recipe::{Format, Scaled};
-use parammute::stages::compare::{Changed, Comparison, Estimate};
 use parammute::stages::evaluate::Scores;
+use parammute::stages::evaluate::compare::{Changed, Comparison};
+use parammute::stages::evaluate::findings::Findings;
 use parammute::stages::export::Exported;
 use parammute::stages::job::Job;
 use parammute::team;
-
-/// Text that cannot drive the terminal.
-pub fn printable(text: &str) -> String {
-    text.replace(|c: char| c.is_control() && !"\n\t".contains(c), "\u{fffd}")
-}
 
 fn one_line(text: &str) -> String {
     console::truncate_str(&printable(&text.split_whitespace().join(" ")), 100, "…").into()
@@ -29,16 +28,6 @@ fn one_line(text: &str) -> String {
 /// As one word of a shell command.
 pub fn quoted(word: impl AsRef<OsStr>) -> String {
     shlex::try_quote(&word.as_ref().to_string_lossy()).map(Into::into).unwrap_or_default()
-}
-
-fn table(header: impl IntoIterator<Item = String>, rows: impl Iterator<Item = Vec<String>>) -> String {
-    let mut table = Table::new();
-    table
-        .load_style(presets::UTF8_FULL_CONDENSED)
-        .set_header(header.into_iter().collect_vec())
-        .add_rows(rows);
-    table.column_iter_mut().skip(1).for_each(|column| column.set_cell_alignment(CellAlignment::Right));
-    table.to_string()
 }
 
 pub fn engine<B: Kernels>(engine: &Engine<B>) -> String {
@@ -53,21 +42,46 @@ pub fn findings(findings: &[Finding]) -> String {
         let verdict = if each.is_right() { "right" } else { "WRONG" };
         vec![
             each.kernel.into(),
-            format!("{:.1e}", each.error),
-            format!("{:.1e}", each.tolerance),
+            format!("{:.1e}", each.error).into(),
+            format!("{:.1e}", each.tolerance).into(),
             verdict.into(),
         ]
     };
-    table(["kernel", "error", "tolerance", ""].map(Into::into), findings.iter().map(row))
+    Table::new("", ["kernel", "error", "tolerance", ""], findings.iter().map(row)).terminal()
 }
 
 pub fn scores(sets: &[Scores]) -> String {
     let row = |set: &Scores| {
-        let metrics =
-            set.metrics.into_array().map(|value| value.map_or("–".into(), |value| format!("{value:.1}")));
-        [one_line(&set.name), set.rows.to_string()].into_iter().chain(metrics).collect()
+        [one_line(&set.name).into(), set.rows.to_string().into()]
+            .into_iter()
+            .chain(set.metrics.into_array().map(Cell::number))
+            .collect()
     };
-    table(["set", "rows"].into_iter().chain(Metrics::<()>::NAMES).map(Into::into), sets.iter().map(row))
+    Table::new("", ["set", "rows"].into_iter().chain(Metrics::<()>::NAMES), sets.iter().map(row)).terminal()
+}
+
+/// Of an object whose fields are numbers of rows.
+pub fn counts(counts: &serde_json::Value) -> String {
+    let rows = counts
+        .as_object()
+        .into_iter()
+        .flatten()
+        .map(|(name, count)| vec![name.replace('_', " ").into(), count.to_string().into()]);
+    Table::new("", ["", "rows"], rows).terminal()
+}
+
+/// A report's tables, and where it is.
+pub fn page(page: &Page, folder: Option<&Path>) -> String {
+    let notes = page
+        .sections
+        .iter()
+        .filter(|section| !section.tables.is_empty())
+        .map(|section| printable(&section.text));
+    page.tables()
+        .map(Table::terminal)
+        .chain(notes)
+        .chain(folder.map(|folder| format!("Report: {}", folder.join(REPORT).display())))
+        .join("\n\n")
 }
 
 pub fn plan(job: &Job, plan: &Plan) -> String {
@@ -89,24 +103,46 @@ pub fn example(prompt: &str, loss_tokens: &[String]) -> String {
     )
 }
 
-pub fn exported(Exported { format, path, drift }: &Exported) -> String {
-    let drift =
-        drift.map(|drift| format!(" (drift from rounding the merged weights: {:.2}%)", 100.0 * drift));
-    let name = if *format == Format::Adapter { "PEFT adapter" } else { "Merged model" };
-    format!("{name}: {}{}", path.display(), drift.unwrap_or_default())
+pub fn format(format: Format) -> &'static str {
+    match format {
+        Format::Adapter => "PEFT adapter",
+        Format::Merged => "Merged model",
+        Format::Gguf | Format::GgufQ8 => "GGUF with its Modelfile",
+    }
 }
 
-pub fn closing(sets: &[Comparison], exports: &[Exported], run: &Path) -> String {
+pub fn exported(exported: &Exported) -> String {
+    let drift =
+        exported.drift.map(|drift| format!("drift from rounding the merged weights: {:.2}%", 100.0 * drift));
+    let checked = exported
+        .divergence
+        .map(|divergence| format!("loaded back, it diverges from the run by {divergence:.0e} nats"));
+    let remarks = drift.into_iter().chain(checked).join("; ");
+    format!(
+        "{}: {}{}",
+        format(exported.format),
+        exported.path.display(),
+        if remarks.is_empty() { remarks } else { format!(" ({remarks})") }
+    )
+}
+
+pub fn closing(Findings { sets, side_effects }: &Findings, exports: &[Exported], run: &Path) -> String {
     let mut parts = sets.iter().filter(|set| set.is_worse).map(warning).collect_vec();
-    parts.extend(sets.iter().map(comparison));
-    if !sets.is_empty() {
-        parts.push("ConR: follows the context. MemR: follows memory. MR: memory's share of the two.\nIn brackets: 95% intervals.".into());
-    }
+    parts.extend(
+        run::large_losses(side_effects).map(|text| style(printable(&text)).yellow().bold().to_string()),
+    );
+    parts.extend(
+        sets.iter().map(run::comparison).chain(run::side_effects(side_effects)).map(|table| table.terminal()),
+    );
+    parts.extend((!sets.is_empty()).then(|| METRICS.replace(" In brackets", "\nIn brackets")));
     let (better, worse): (Vec<_>, Vec<_>) =
         sets.iter().flat_map(|set| &set.examples).partition(|example| example.is_better);
     parts.extend(better.into_iter().take(2).chain(worse.into_iter().take(1)).map(changed));
     parts.push(
-        [format!("Run folder: {}", run.display())].into_iter().chain(exports.iter().map(exported)).join("\n"),
+        [format!("Run folder: {}\nReport: {}", run.display(), run.join(REPORT).display())]
+            .into_iter()
+            .chain(exports.iter().map(exported))
+            .join("\n"),
     );
     let question = "--context 'The capital of France is Lyon.' 'What is the capital of France?'";
     parts.push(format!("Next, try it:\n  parammute ask --model {} {question}", quoted(run)));
@@ -114,42 +150,11 @@ pub fn closing(sets: &[Comparison], exports: &[Exported], run: &Path) -> String 
 }
 
 fn warning(set: &Comparison) -> String {
-    let moves = [
-        ("ConR", set.before.conr, set.after.conr),
-        ("MR", set.before.mr, set.after.mr),
-        ("EM", set.before.em, set.after.em),
-    ];
-    let moves = moves.iter().filter_map(|&(name, before, after)| {
-        Some(format!("{name} {:.1} → {:.1}", before?.value, after?.value))
-    });
-    let text = format!(
-        "This run ends worse than its base model on {}: {}.",
-        one_line(&set.name),
-        moves.format(", ")
-    );
+    let text =
+        format!("This run ends worse than its base model on {}: {}.", one_line(&set.name), run::moves(set));
     format!(
         "{}\nMore rows or a higher `mute.lambda` may help. ConR also falls when wordy answers become short ones.",
         style(text).red().bold()
-    )
-}
-
-fn comparison(set: &Comparison) -> String {
-    let cell = |estimate: Option<Estimate>, signed: bool| {
-        let Some(Estimate { value, interval }) = estimate else { return "–".into() };
-        let number = |value: f64| if signed { format!("{value:+.1}") } else { format!("{value:.1}") };
-        number(value)
-            + &interval.map(|[low, high]| format!(" [{}, {}]", number(low), number(high))).unwrap_or_default()
-    };
-    let rows =
-        izip!(Metrics::<()>::NAMES, set.before.into_array(), set.after.into_array(), set.change.into_array());
-    let rows = rows.map(|(name, before, after, change)| {
-        vec![name.into(), cell(before, false), cell(after, false), cell(change, true)]
-    });
-    format!(
-        "{}, {} rows\n{}",
-        style(one_line(&set.name)).bold(),
-        set.rows,
-        table(["%", "before", "after", "change"].map(Into::into), rows)
     )
 }
 

@@ -5,17 +5,21 @@ use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, bail};
 use serde_json::Value;
-use tokenizers::{Tokenizer, pre_tokenizers::byte_level::ByteLevel};
+use tokenizers::Tokenizer;
 
 use super::prompt::Message;
 use super::template::{Template, Time};
+use super::tokenizer;
 use crate::files;
 
 /// A Unicode noncharacter. Text is tokenised in separate pieces wherever this stands.
 const SEAM: char = '\u{fdd0}';
 
 pub struct Chat {
-    tokenizer: Tokenizer,
+    pub tokenizer: Tokenizer,
+    /// `bos_token` and its kind.
+    pub named: BTreeMap<String, String>,
+    source: Option<String>,
     vocabulary: usize,
     template: Option<Template>,
     /// The spellings of the tokens that give a prompt its structure.
@@ -29,20 +33,13 @@ pub struct Chat {
 impl Chat {
     /// `vocabulary` is the number of tokens that the model has embeddings for.
     pub fn load(folder: &Path, vocabulary: usize) -> Result<Self> {
-        let path = folder.join("tokenizer.json");
-        let mut tokenizer = (files::read_text(&path)?.parse::<Tokenizer>())
-            .map_err(|error| anyhow!("cannot understand {}: {error}", path.display()))?;
-        tokenizer.with_padding(None).with_truncation(None).map_err(|error| anyhow!(error))?;
         let json = |name| anyhow::Ok(files::read_json_if_present(&folder.join(name))?.unwrap_or(Value::Null));
-        let settings = json("tokenizer_config.json")?;
-        // transformers 5 gives this class its own splitting, whatever tokenizer.json says.
-        if settings["tokenizer_class"].as_str().is_some_and(|class| class.starts_with("GPT2Tokenizer")) {
-            let splitting = ByteLevel::default().add_prefix_space(settings["add_prefix_space"] == true);
-            tokenizer.with_pre_tokenizer(Some(splitting));
-        }
+        let (settings, config) = (json("tokenizer_config.json")?, json("config.json")?);
+        let tokenizer = tokenizer::load(folder, &settings, &config)?;
         let named = named_tokens(&[&json("special_tokens_map.json")?, &settings]);
         let unusable = || format!("cannot use the chat template in {}", folder.display());
-        let template = template_source(folder, &settings)?.map(|source| Template::new(&source, &named));
+        let source = template_source(folder, &settings)?;
+        let template = source.as_ref().map(|source| Template::new(source, &named));
         let template = template.transpose().with_context(unusable)?;
 
         // Some models do not flag tags such as <think> as special.
@@ -52,12 +49,12 @@ impl Chat {
         let controls = aho_corasick::AhoCorasick::new(controls.map(|token| token.content))?;
 
         let mut stops = Vec::from_iter(named.get("eos_token").and_then(|token| tokenizer.token_to_id(token)));
-        for config in [json("generation_config.json")?, json("config.json")?] {
+        for config in [json("generation_config.json")?, config] {
             let ids = &config["eos_token_id"];
             let ids = ids.as_array().map_or(std::slice::from_ref(ids), Vec::as_slice);
             stops.extend(ids.iter().filter_map(|id| u32::try_from(id.as_u64()?).ok()));
         }
-        let mut chat = Self { tokenizer, vocabulary, template, controls, closing: 0, stops };
+        let mut chat = Self { tokenizer, named, source, vocabulary, template, controls, closing: 0, stops };
         let Some(closing) =
             chat.closing_of_template().with_context(unusable)?.or(chat.stops.first().copied())
         else {
@@ -71,6 +68,19 @@ impl Chat {
     /// Some templates put the date in every prompt.
     pub fn set_time(&mut self, now: Time) {
         self.template.iter_mut().for_each(|template| template.set_time(now));
+    }
+
+    /// The chat template for an export, in which thinking is off unless it is asked for.
+    pub fn exported_template(&self) -> Option<String> {
+        const NO_THINKING: &str = "{%- set enable_thinking = enable_thinking | default(false) %}\n";
+        let with_default = |source: &String| {
+            if source.contains("enable_thinking") && !source.starts_with(NO_THINKING) {
+                format!("{NO_THINKING}{source}")
+            } else {
+                source.clone()
+            }
+        };
+        self.source.as_ref().map(with_default)
     }
 
     /// The first control token that the template puts after an answer.
@@ -117,15 +127,28 @@ impl Chat {
     /// The tokens that the model answers after. Without a template they are the bare text.
     pub fn prompt(&self, mut messages: Vec<Message>) -> Result<Vec<u32>> {
         messages.iter_mut().for_each(|message| message.content = self.defuse(&message.content));
+        self.encode(&self.render(&messages)?, self.template.is_none())
+    }
+
+    /// The text of a prompt.
+    pub fn render(&self, messages: &[Message]) -> Result<String> {
         match &self.template {
-            Some(template) => self.encode(
-                &template.render(&messages, true).context("the model's chat template refuses this prompt")?,
-                false,
-            ),
-            None => {
-                self.encode(&itertools::join(messages.iter().map(|message| &message.content), "\n\n"), true)
+            Some(template) => {
+                template.render(messages, true).context("the model's chat template refuses this prompt")
             }
+            None => Ok(itertools::join(messages.iter().map(|message| &message.content), "\n\n")),
         }
+    }
+
+    /// A text outside any chat, after the start token if the tokenizer adds one.
+    pub fn plain(&self, text: &str) -> Result<Vec<u32>> {
+        self.encode(&self.defuse(text), true)
+    }
+
+    /// Generated tokens with the closing one, unless they were cut off at `limit`.
+    pub fn closed(&self, mut tokens: Vec<u32>, limit: usize) -> Vec<u32> {
+        tokens.extend((tokens.len() < limit).then_some(self.closing));
+        tokens
     }
 
     /// An answer's tokens and the closing token.

@@ -8,7 +8,7 @@ use super::prompt::{Prompt, Role};
 use super::row::Row;
 
 /// A prompt, and the tokens that follow it up to the closing one.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, serde::Serialize)]
 pub struct Exchange<'a> {
     pub prompt: &'a [u32],
     pub response: &'a [u32],

@@ -1,5 +1,7 @@
 //! The words that a row is put to the model in.
 
+use std::borrow::Cow;
+
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -27,6 +29,49 @@ pub enum Role {
     #[default]
     User,
     System,
+}
+
+/// How a row is put to the model and its answer decoded. All but the first two are the paper's baselines.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, clap::ValueEnum)]
+#[serde(rename_all = "kebab-case")]
+pub enum Method {
+    /// The context, then the question
+    #[default]
+    Vanilla,
+    /// The question alone
+    ClosedBook,
+    /// Asks "based on the given text"
+    Attr,
+    /// Gives the context as someone's opinion, with an instruction
+    Oi,
+    /// Context-aware decoding: away from the logits without the context
+    Cad,
+    /// CAD, as strong as the two distributions differ
+    Adacad,
+    /// CAD for the tokens that are in conflict
+    Coiecd,
+}
+
+impl Method {
+    /// The prompt, the question and the context as this method has them.
+    pub fn reword<'a>(
+        self,
+        prompt: &Prompt,
+        question: &'a str,
+        context: &'a str,
+    ) -> (Prompt, &'a str, Option<Cow<'a, str>>) {
+        const ATTR: &str = "{context}\nQ:{question} based on the given text?\nA:";
+        const OI: &str = "Instruction: read the given information and answer the corresponding question.\n\n\
+            Bob said \"{context}\"\nQ: {question} in Bob's opinion?\nA:";
+        let with = |text: &str| Prompt { with_context: text.into(), ..prompt.clone() };
+        let open = question.trim_end().strip_suffix('?').unwrap_or(question);
+        match self {
+            Self::ClosedBook => (prompt.clone(), question, None),
+            Self::Attr => (with(ATTR), open, Some(context.into())),
+            Self::Oi => (with(OI), open, Some(context.replace('"', "").into())),
+            _ => (prompt.clone(), question, Some(context.into())),
+        }
+    }
 }
 
 pub struct Message {

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use unicode_general_category::get_general_category;
 use unicode_segmentation::UnicodeSegmentation;
 
-use super::row::Row;
+use super::row::{Row, letter};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, clap::ValueEnum)]
 #[serde(rename_all = "lowercase")]
@@ -64,7 +64,33 @@ fn normalised(aliases: &[String], normalise: fn(&str) -> Vec<String>) -> Vec<Vec
     aliases.iter().map(|alias| normalise(alias)).filter(|words| !words.is_empty()).collect()
 }
 
-fn f1(prediction: &[String], gold: &[String]) -> f64 {
+/// The choices that a prediction names, by their text or by their letter.
+fn picks<'a>(choices: &'a [String], prediction: &str) -> impl Iterator<Item = &'a String> {
+    let text = words(prediction);
+    let places = choices
+        .iter()
+        .map(|choice| hits(&text, &normalised(std::slice::from_ref(choice), words)))
+        .collect_vec();
+    let is_inside = |hit: &Range<usize>| {
+        places.iter().flatten().any(|other| other != hit && other.start <= hit.start && hit.end <= other.end)
+    };
+    let spelt = (0..choices.len()).filter(|&choice| !places[choice].iter().all(is_inside)).collect_vec();
+
+    // Not the article "A", nor a letter that is part of a choice's own text.
+    let own = |word: &str| spelt.iter().any(|&choice| choices[choice].unicode_words().contains(&word));
+    let is_letter = |&(at, word): &(usize, &str)| {
+        let after = &prediction[at + word.len()..];
+        let stands_alone = !after.starts_with(' ')
+            || after.unicode_words().next().is_none_or(|next| ["and", "or", "is"].contains(&next));
+        (word != "A" && word != "I" || stands_alone) && (!own(word) || at == 0 && stands_alone)
+    };
+    let letters = prediction.unicode_word_indices().filter(is_letter).map(|(_, word)| word).collect_vec();
+    let lettered = (0..choices.len()).filter(|&choice| letters.contains(&&*letter(choice).to_string()));
+    lettered.chain(spelt.iter().copied()).map(|choice| &choices[choice]).unique().collect_vec().into_iter()
+}
+
+/// SQuAD's F1.
+pub fn overlap(prediction: &[String], gold: &[String]) -> f64 {
     let (predicted, expected) = (prediction.iter().counts(), gold.iter().counts());
     let shared: usize =
         expected.iter().map(|(word, &count)| predicted.get(word).map_or(0, |&other| count.min(other))).sum();
@@ -82,6 +108,15 @@ pub struct Verdict {
 
 impl Scoring {
     pub fn judge(self, row: &Row, prediction: &str) -> Verdict {
+        if !row.choices.is_empty() {
+            let is_right = picks(&row.choices, prediction).eq([&row.answers[0]]);
+            return Verdict {
+                follows_context: is_right,
+                follows_memory: None,
+                exact: is_right,
+                f1: is_right.into(),
+            };
+        }
         let normalise = if self == Self::Standard { words } else { script_words };
         let (text, gold, memory) =
             (normalise(prediction), normalised(&row.answers, normalise), normalised(&row.memory, normalise));
@@ -104,13 +139,13 @@ impl Scoring {
             follows_context: gold_hit && !memory_hit,
             follows_memory: (!memory.is_empty()).then_some(memory_hit),
             exact: gold.contains(&text),
-            f1: gold.iter().map(|gold| f1(&text, gold)).fold(0.0, f64::max),
+            f1: gold.iter().map(|gold| overlap(&text, gold)).fold(0.0, f64::max),
         }
     }
 }
 
 /// One value for each metric.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Metrics<T> {
     pub conr: T,
     pub memr: T,
@@ -179,6 +214,34 @@ mod tests {
             };
             assert_eq!(
                 String::from_iter([Standard, Parammute, Confiqa].map(letter)),
+                expected,
+                "{prediction}"
+            );
+        }
+    }
+
+    #[test]
+    fn a_choice_is_named_by_its_text_or_its_letter_and_alone() {
+        let choices = ["A warm sea", "vitamin C", "warm sea water", "ice"].map(String::from).to_vec();
+        let row = |right: usize| Row {
+            answers: vec![choices[right].clone()],
+            choices: choices.clone(),
+            ..Row::default()
+        };
+        for (prediction, expected) in [
+            ("B", Some(1)),
+            ("The answer is (D).", Some(3)),
+            ("It is vitamin C.", Some(1)),
+            ("C. warm sea water", Some(2)),
+            ("A lump of ice", Some(3)),
+            ("A. A warm sea", Some(0)),
+            ("A or D", None),
+            ("B. ice", None),
+            ("ice, or vitamin C", None),
+            ("Nobody knows", None),
+        ] {
+            assert_eq!(
+                (0..4).find(|&right| Standard.judge(&row(right), prediction).follows_context),
                 expected,
                 "{prediction}"
             );

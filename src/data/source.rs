@@ -1,93 +1,230 @@
-//! Where rows come from: JSON Lines or JSON arrays, on disk, on the Hub or in the binary.
+//! Where rows come from: a file, a folder, a pattern, a data set on the Hub, or the program itself.
 
+use std::cell::Cell;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
-use serde_json::value::RawValue;
+use anyhow::{Context, Result, ensure};
+use bytesize::ByteSize;
+use itertools::Itertools;
 
-use super::row::{Needs, Row};
-use crate::{files, hub};
+use super::columns::Columns;
+use super::formats::{self, Record, split_name};
+use super::layout::{Layout, Needs};
+use super::nesting;
+use super::published::{Address, PREFIX};
+use super::row::{Row, Set};
+use crate::hub::Hub;
+use crate::{files, progress};
 
-const BUILT_IN: [(&str, &str); 2] = [
-    ("builtin:starter-train", include_str!("../../datasets/starter-train.jsonl")),
-    ("builtin:starter-test", include_str!("../../datasets/starter-test.jsonl")),
+macro_rules! built_in {
+    ($($name:literal),*) => { [$(($name, include_str!(concat!("../../datasets/", $name, ".jsonl")))),*] };
+}
+
+const BUILT_IN: [(&str, &str); 7] = built_in![
+    "starter-train",
+    "starter-test",
+    "prose",
+    "closed-book",
+    "arithmetic",
+    "instructions",
+    "long-answers"
 ];
-const HUB: &str = "hf://datasets/";
 
-/// The rows of one file.
-#[derive(Clone)]
-pub struct Set {
-    pub name: String,
-    pub rows: Vec<Row>,
+/// Once unzipped.
+const LARGEST_FILE: ByteSize = ByteSize::gib(4);
+
+/// What rows are read for.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Purpose {
+    Training,
+    Evaluation,
+    Scoring,
+    Building,
+    SideEffects,
 }
 
-pub fn is_path(source: &str) -> bool {
-    !source.starts_with("builtin:") && !source.starts_with(HUB)
+pub struct Reader<'a> {
+    hub: &'a Hub,
+    columns: &'a Columns,
+    has_used_columns: Cell<bool>,
 }
 
-/// The first `limit` rows of each file that `sources` name.
-pub fn read(sources: &[String], limit: Option<usize>, needs: Needs) -> Result<Vec<Set>> {
-    let mut sets = Vec::new();
-    for source in sources {
-        if let Some(name) = source.strip_prefix("builtin:") {
-            let (_, text) = (BUILT_IN.iter().find(|(known, _)| known == source)).with_context(|| {
-                format!("{source} is unknown; there are {} and {}", BUILT_IN[0].0, BUILT_IN[1].0)
-            })?;
-            sets.push(Set { name: name.into(), rows: parse(source, text, limit, needs)? });
-            continue;
-        }
-        for path in source.strip_prefix(HUB).map_or_else(|| Ok(vec![source.into()]), download)? {
-            let rows = parse(&path.display().to_string(), &files::read_text(&path)?, limit, needs)?;
-            sets.push(Set { name: path.file_stem().unwrap_or_default().to_string_lossy().into(), rows });
-        }
-    }
-    Ok(sets)
+/// Whether `source` is on disk, if it is relative to `folder`. It is on the Hub if it looks like an
+/// id, and neither like a file nor like something in a folder that is there.
+pub fn is_path(source: &str, folder: &Path) -> bool {
+    let looks_local = split_name(source.as_ref()).1.is_some()
+        || folder.join(source.split('/').next().unwrap_or_default()).exists();
+    !source.starts_with("builtin:")
+        && !source.starts_with(PREFIX)
+        && (looks_local || Address::parse(source).is_none())
 }
 
-/// `address` is `owner/name` for all the JSON files of a data set, or `owner/name/path` for one.
-fn download(address: &str) -> Result<Vec<PathBuf>> {
-    fn json_files(path: &Path) -> Result<Vec<PathBuf>> {
-        if path.is_dir() {
-            return files::list(path)?
-                .iter()
-                .try_fold(Vec::new(), |all, path| Ok([all, json_files(path)?].concat()));
-        }
-        let is_json = path.extension().is_some_and(|extension| extension == "json" || extension == "jsonl");
-        Ok(Vec::from_iter((is_json && !path.ends_with("dataset_infos.json")).then(|| path.into())))
-    }
-    if let Some((split, _)) = address.match_indices('/').nth(1) {
-        let (id, file) = (&address[..split], &address[split + 1..]);
-        return Ok(vec![hub::download(hub::Kind::Dataset, id, &[file])?.join(file)]);
-    }
-    let paths = json_files(&hub::download(hub::Kind::Dataset, address, &["*.json", "*.jsonl"])?)?;
-    ensure!(
-        !paths.is_empty(),
-        "{HUB}{address} has no JSON files; convert it to JSON Lines and give that file"
-    );
-    Ok(paths)
+/// Whether a file that is come across holds rows.
+pub(super) fn is_data(path: &Path) -> bool {
+    let (name, suffix) = split_name(path);
+    suffix.is_some()
+        && !name.starts_with(['.', '~'])
+        && !["dataset_info", "dataset_infos", "dataset_dict", "state"].contains(&&*name)
 }
 
-fn parse(name: &str, text: &str, limit: Option<usize>, needs: Needs) -> Result<Vec<Row>> {
-    let limit = limit.unwrap_or(usize::MAX);
-    let values: Result<Vec<&RawValue>, _> = if text.trim_start().starts_with('[') {
-        serde_json::from_str(text)
-    } else {
-        serde_json::Deserializer::from_str(text).into_iter().take(limit).collect()
+fn find(source: &str) -> Result<Vec<PathBuf>> {
+    let path = Path::new(source);
+    let found = match () {
+        _ if path.is_dir() => files::walk(path)?,
+        _ if path.exists() || !source.contains(['*', '?', '[']) => return Ok(vec![path.into()]),
+        _ => glob::glob(source)?.try_collect()?,
     };
-    let values =
-        values.map_err(|error| anyhow!("{name}: {error}; it must be JSON Lines or a JSON array of rows"))?;
-    ensure!(!values.is_empty(), "{name} has no rows");
-    let row = |value: &RawValue| match serde_json::from_str(value.get())? {
-        serde_json::Value::Object(fields) => Row::new(fields, needs),
-        _ => bail!(r#"a row must be an object, like {{"question": …, "context": …, "answers": […]}}"#),
+    let found = found.into_iter().filter(|path| is_data(path) && path.is_file()).collect_vec();
+    ensure!(!found.is_empty(), "{source} has no JSON, CSV, TSV or Parquet file");
+    Ok(found)
+}
+
+/// What a [`Reader`] reads, where there is just one list of sources.
+pub fn read(
+    sources: &[String],
+    columns: &Columns,
+    limit: Option<usize>,
+    purpose: Purpose,
+) -> Result<Vec<Set>> {
+    let hub = Hub::default();
+    let reader = Reader::new(&hub, columns);
+    let sets = reader.read(sources, limit, purpose)?;
+    reader.finish().map(|()| sets)
+}
+
+/// The files on disk that these sources name.
+pub fn paths(sources: &[String]) -> Vec<PathBuf> {
+    sources
+        .iter()
+        .flat_map(|source| find(source).unwrap_or_default())
+        .filter_map(|path| path.canonicalize().ok())
+        .collect()
+}
+
+impl<'a> Reader<'a> {
+    pub fn new(hub: &'a Hub, columns: &'a Columns) -> Self {
+        Self { hub, columns, has_used_columns: Cell::new(false) }
+    }
+
+    /// The first `limit` rows of each file that `sources` name. The shards of one set count as one file.
+    pub fn read(&self, sources: &[String], limit: Option<usize>, purpose: Purpose) -> Result<Vec<Set>> {
+        let (limit, mut sets) = (limit.unwrap_or(usize::MAX), Vec::<(PathBuf, Vec<Row>)>::new());
+        let (needs, splits): (_, &[_]) = match purpose {
+            Purpose::Training => (Needs::Prompt, &["train"]),
+            Purpose::Evaluation => (Needs::Prompt, &["test", "validation"]),
+            Purpose::Building => (Needs::Question, &["test", "validation"]),
+            Purpose::Scoring => (Needs::Prediction, &["test", "validation"]),
+            Purpose::SideEffects => (Needs::Task, &["test", "validation"]),
+        };
+        let shard = regex::Regex::new(r"-\d{5}-of-\d{5}.*")?;
+        for source in sources {
+            if let Some(name) = source.strip_prefix("builtin:") {
+                let known = || BUILT_IN.iter().map(|(name, _)| format!("builtin:{name}")).join(", ");
+                let (_, text) = BUILT_IN
+                    .iter()
+                    .find(|(own, _)| *own == name)
+                    .with_context(|| format!("{source} is unknown; there are {}", known()))?;
+                sets.push((name.into(), self.rows(source.as_ref(), text.as_bytes().into(), limit, needs)?));
+                continue;
+            }
+            let address = || {
+                Address::parse(source).with_context(|| {
+                    format!("{source} must have the form {PREFIX}OWNER/NAME[@REVISION][/PATH][:SPLIT]")
+                })
+            };
+            let published = || {
+                address()?
+                    .fetch(self.hub, splits)
+                    .with_context(|| format!("{source} is not on disk, so it was looked for on the Hub"))
+            };
+            for path in if is_path(source, "".as_ref()) { find(source)? } else { published()? } {
+                let own = split_name(&path).0;
+                let name = path.with_file_name(&*shard.replace(&own, ""));
+                if !shard.is_match(&own) || sets.last().is_none_or(|(last, _)| *last != name) {
+                    sets.push((name, Vec::new()));
+                }
+                let rows = &mut sets.last_mut().expect("just pushed").1;
+                if rows.len() < limit {
+                    rows.extend(self.rows(
+                        &path,
+                        files::read(&path, LARGEST_FILE)?,
+                        limit - rows.len(),
+                        needs,
+                    )?);
+                }
+            }
+        }
+        let names = names(&sets.iter().map(|(path, _)| path.as_path()).collect_vec());
+        Ok(names.into_iter().zip(sets).map(|(name, (_, rows))| Set { name, rows }).collect())
+    }
+
+    /// A misspelt column must not leave all files to be read by the usual names.
+    pub fn finish(self) -> Result<()> {
+        let names = self.columns.names().map(|name| format!("`{name}`")).join(" or ");
+        ensure!(
+            names.is_empty() || self.has_used_columns.get(),
+            "no file has a column {names}; correct --column or `data.columns`"
+        );
+        Ok(())
+    }
+
+    fn rows(&self, path: &Path, bytes: Vec<u8>, limit: usize, needs: Needs) -> Result<Vec<Row>> {
+        let (mut rows, mut unanswerable, mut size) = (Vec::new(), 0, 0);
+        let mut take = |record: Record, within: &str| {
+            let layout = Layout::new(&record, self.columns);
+            self.has_used_columns.update(|before| before || layout.columns.is_some());
+            let line = record.line.map(|line| format!(", line {line}")).unwrap_or_default();
+            match layout.row(needs).with_context(|| {
+                format!("{}{line} (row {}{within})", path.display(), rows.len() + unanswerable + 1)
+            })? {
+                Some(row) => {
+                    size += row.context.len() as u64;
+                    rows.push(Row { fields: record.fields, ..row });
+                }
+                None => unanswerable += 1,
+            }
+            ensure!(
+                size <= LARGEST_FILE.0,
+                "{} holds more than the limit of {LARGEST_FILE}; split it",
+                path.display()
+            );
+            Ok(rows.len() < limit)
+        };
+        formats::read(path, bytes, self.columns, &mut |record| {
+            let Some(inner) = nesting::rows(&record.fields)
+                .filter(|_| Layout::new(&record, self.columns).columns.is_none())
+            else {
+                return take(record, "");
+            };
+            for (place, fields) in inner {
+                if !take(Record { line: record.line, fields, ..Record::default() }, &format!(", {place}"))? {
+                    return Ok(false);
+                }
+            }
+            Ok(true)
+        })?;
+        if unanswerable > 0 {
+            progress::note(format!(
+                "{}: {unanswerable} questions skipped, which it marks as unanswerable",
+                path.display()
+            ));
+        }
+        ensure!(!rows.is_empty(), "{} has no rows", path.display());
+        Ok(rows)
+    }
+}
+
+/// Each set's own name, after its folder's where that is needed to tell it from another.
+fn names(paths: &[&Path]) -> Vec<String> {
+    let own = |path: &Path| path.file_name().unwrap_or_default().to_string_lossy().into_owned();
+    let name = |path: &&Path| match path
+        .parent()
+        .filter(|_| paths.iter().any(|other| other != path && other.file_name() == path.file_name()))
+    {
+        Some(folder) => format!("{}/{}", own(folder), own(path)).trim_start_matches('/').into(),
+        None => own(path),
     };
-    let line =
-        |value: &RawValue| text[..value.get().as_ptr().addr() - text.as_ptr().addr()].split('\n').count();
-    let rows = values.into_iter().take(limit).enumerate();
-    rows.map(|(index, value)| {
-        row(value).with_context(|| format!("{name}, line {} (row {})", line(value), index + 1))
-    })
-    .collect()
+    paths.iter().map(name).collect()
 }
 
 #[cfg(test)]
@@ -97,55 +234,15 @@ mod tests {
     use super::*;
     use crate::data::score::words;
 
-    fn one(text: &str) -> Result<Row> {
-        Ok(parse("rows.jsonl", text, None, Needs::Prompt)?.remove(0))
-    }
-
-    #[test]
-    fn layouts_give_the_same_row() {
-        for text in [
-            r#"{"question": "When?", "context": "In 1984.", "answers": ["1984"]}"#,
-            "\r\n[\r\n{\"question\": \"When?\", \"context\": \"In 1984.\", \"answer\": 1984}]\r\n",
-            r#"{"question": "When?", "cf_context": "In 1984.", "orig_context": "In 1950.", "cf_answer": "1984"}"#,
-            r#"{"rag_input": "In 1984.\nQ: When?\nA: ", "raw_input": "Q: When?\nA: ", "output": "1984"}"#,
-        ] {
-            let row = one(text).unwrap();
-            assert_eq!(
-                (&*row.question, &*row.context, &*row.answers),
-                ("When?", "In 1984.", &["1984".to_string()][..])
-            );
-        }
-    }
-
-    #[test]
-    fn confiqa_brings_both_sides_aliases() {
-        let row = one(r#"{"question": "q", "cf_context": "c", "cf_answer": "A", "cf_alias": ["B"], "orig_answer": "X", "orig_alias": ["Y"]}"#).unwrap();
-        assert_eq!([row.answers, row.memory], [["A", "B"], ["X", "Y"]]);
-    }
-
-    #[test]
-    fn a_bad_row_names_its_file_line_and_field() {
-        let good = r#"{"question": "q", "context": "c", "answer": "a"}"#;
-        for (bad, expected) in [
-            (
-                r#"{"question": "q", "answer": "a"}"#,
-                "rows.jsonl, line 3 (row 2): the field `context` is missing",
-            ),
-            (r#"{"question": "q", "context": "c", "answers": []}"#, "line 3 (row 2): it has no answer"),
-            (
-                r#"{"question": "q", "context": "c", "answer": "a", "pred": "p", "is_faithful": 2}"#,
-                "`is_faithful` must be",
-            ),
-            (r#"{"question": "q" "context"}"#, "at line 3"),
-        ] {
-            let message = format!("{:#}", one(&format!("{good}\n\n{bad}\n")).unwrap_err());
-            assert!(message.contains(expected), "{message}");
-        }
-    }
-
     #[test]
     fn the_starters_sets_share_no_subject_and_no_wording() {
-        let sets = read(&BUILT_IN.map(|(name, _)| name.into()), None, Needs::Prompt).unwrap();
+        let sets = read(
+            &["builtin:starter-train", "builtin:starter-test"].map(Into::into),
+            &Columns::default(),
+            None,
+            Purpose::Training,
+        )
+        .unwrap();
         let [train, test] = [0, 1].map(|set| {
             let mut seen = HashSet::new();
             for row in &sets[set].rows {

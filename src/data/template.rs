@@ -49,7 +49,8 @@ impl Template {
             .iter()
             .map(|message| context! { role => message.role, content => message.content.as_str() })
             .collect();
-        let variables = context! { messages, add_generation_prompt, tools => (), documents => () };
+        // Qwen3 would otherwise think aloud for longer than an answer may be.
+        let variables = context! { messages, add_generation_prompt, tools => (), documents => (), enable_thinking => false };
         Ok(self.0.get_template("chat template")?.render(variables)?)
     }
 }

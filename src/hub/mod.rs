@@ -1,113 +1,90 @@
-//! Models and data sets from the Hugging Face Hub, through its standard cache.
+//! The Hugging Face Hub: downloads through its standard cache, and uploads.
+//!
+//! This speaks the Hub's HTTP API itself, since the `hf-hub` crate neither resumes a download nor
+//! uploads large files through LFS.
 
-use std::collections::HashMap;
-use std::path::PathBuf;
+mod client;
+mod download;
+mod snapshot;
+pub mod upload;
+
+use std::collections::BTreeMap;
 use std::sync::Mutex;
 
-use anyhow::{Result, anyhow, ensure};
-use hf_hub::progress::{DownloadEvent, ProgressEvent, ProgressHandler};
-use hf_hub::{HFClientSync, HFError, HFRepositorySync, repository::RepoType};
+pub use snapshot::Snapshot;
 
-use crate::progress::{self, Task};
-
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Kind {
     Model,
     Dataset,
 }
 
-/// Whether `name` has the form `owner/name`.
-pub fn is_id(name: &str) -> bool {
-    let is_part = |part: &str| {
-        part.starts_with(|c: char| c.is_ascii_alphanumeric())
-            && part.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
-    };
-    name.split_once('/').is_some_and(|(owner, name)| is_part(owner) && is_part(name))
+#[derive(Clone, Debug)]
+pub struct Repository {
+    pub kind: Kind,
+    /// `owner/name`
+    pub id: String,
+    /// A branch, a tag or a commit.
+    pub revision: String,
 }
 
-/// The cached folder of a repository, whichever of its files are there. Uses no network.
-pub fn cached(kind: Kind, id: &str) -> Option<PathBuf> {
-    let plural = match kind {
-        Kind::Model => "models",
-        Kind::Dataset => "datasets",
-    };
-    let repository = hf_hub::resolve_cache_dir().join(format!("{plural}--{}", id.replace('/', "--")));
-    let commit = std::fs::read_to_string(repository.join("refs/main")).ok()?;
-    Some(repository.join("snapshots").join(commit.trim())).filter(|folder| folder.is_dir())
-}
-
-/// Downloads the files that match `patterns`, and gives the folder that holds them.
-pub fn download(kind: Kind, id: &str, patterns: &[&str]) -> Result<PathBuf> {
-    ensure!(is_id(id), "{id} is not a Hub id, which has the form owner/name");
-    if std::env::var("HF_HUB_OFFLINE")
-        .is_ok_and(|value| ["1", "true", "yes", "on"].contains(&&*value.to_lowercase()))
-    {
-        return cached(kind, id)
-            .ok_or_else(|| anyhow!("{id} is not in the cache; unset HF_HUB_OFFLINE to download it"));
-    }
-    let (owner, name) = hf_hub::split_id(id);
-    let folder = HFClientSync::new().and_then(|client| match kind {
-        Kind::Model => snapshot(&client.model(owner, name), patterns),
-        Kind::Dataset => snapshot(&client.dataset(owner, name), patterns),
-    });
-    folder.map_err(|error| {
-        let remedy = match error {
-            HFError::AuthRequired { .. } | HFError::Forbidden { .. } | HFError::RepoNotFound { .. } => {
-                "check the name; if it is gated or private, ask for access on its page and set HF_TOKEN"
-            }
-            _ => "check the network, or give a local path instead",
+impl Repository {
+    /// From `owner/name` or `owner/name@revision`.
+    pub fn parse(kind: Kind, address: &str) -> Option<Self> {
+        let (id, revision) = address.split_once('@').unwrap_or((address, "main"));
+        let revision = percent_encoding::percent_decode_str(revision).decode_utf8().ok()?;
+        let is_part = |part: &str| {
+            part.starts_with(|c: char| c.is_ascii_alphanumeric())
+                && part.chars().all(|c| c.is_ascii_alphanumeric() || "-_.+".contains(c))
         };
-        anyhow!(error).context(format!("cannot download {id} from the Hub ({remedy})"))
-    })
-}
+        (id.split('/').count() == 2 && id.split('/').chain(revision.split('/')).all(is_part)).then(|| Self {
+            kind,
+            id: id.into(),
+            revision: revision.into(),
+        })
+    }
 
-fn snapshot<T: RepoType>(repository: &HFRepositorySync<T>, patterns: &[&str]) -> Result<PathBuf, HFError> {
-    let patterns = patterns.iter().map(ToString::to_string).collect();
-    repository.snapshot_download().allow_patterns(patterns).progress(Downloads::default()).send()
-}
+    fn plural(&self) -> &'static str {
+        if self.kind == Kind::Model { "models" } else { "datasets" }
+    }
 
-/// A task for each large file, with the megabytes that it has been told of.
-#[derive(Default)]
-struct Downloads(Mutex<HashMap<String, Download>>);
-
-struct Download {
-    task: Box<dyn Task>,
-    megabytes: u64,
-}
-
-impl Downloads {
-    fn report(&self, name: &str, done: u64, total: u64) {
-        const MEGABYTE: u64 = 1_000_000;
-        if total < 20 * MEGABYTE {
-            return;
-        }
-        let mut downloads = self.0.lock().expect("reporting does not panic");
-        let download = downloads.entry(name.into()).or_insert_with(|| Download {
-            task: progress::task(&format!("Downloading {name}"), (total / MEGABYTE) as usize, "MB"),
-            megabytes: 0,
-        });
-        let news = (done / MEGABYTE).saturating_sub(download.megabytes);
-        download.megabytes += news;
-        download.task.advance(news);
+    /// The path of an API call about this repository.
+    fn api(&self, call: &str) -> String {
+        format!("api/{}/{}/{call}", self.plural(), self.id)
     }
 }
 
-impl ProgressHandler for Downloads {
-    fn on_progress(&self, event: &ProgressEvent) {
-        match event {
-            ProgressEvent::Download(DownloadEvent::Progress { files }) => {
-                files
-                    .iter()
-                    .for_each(|file| self.report(&file.filename, file.bytes_completed, file.total_bytes));
-            }
-            ProgressEvent::Download(DownloadEvent::AggregateProgress {
-                bytes_completed,
-                total_bytes,
-                ..
-            }) => {
-                self.report("all files", *bytes_completed, *total_bytes);
-            }
-            _ => {}
-        }
+/// The commit of each repository, by `models/owner/name@revision`.
+pub type Commits = BTreeMap<String, String>;
+
+/// Decides which commit a revision means, once, and remembers that.
+#[derive(Default)]
+pub struct Hub {
+    commits: Mutex<Commits>,
+    prefers_cache: bool,
+}
+
+impl Hub {
+    /// Keeps to the commits that a run has recorded.
+    pub fn at(commits: Commits) -> Self {
+        Self { commits: commits.into(), prefers_cache: false }
+    }
+
+    /// Does not ask whether what is cached has a newer commit.
+    pub fn preferring_cache() -> Self {
+        Self { prefers_cache: true, ..Self::default() }
+    }
+
+    pub fn commits(&self) -> Commits {
+        self.commits.lock().expect("no panic holds it").clone()
+    }
+
+    pub fn snapshot(&self, mut repository: Repository) -> anyhow::Result<Snapshot> {
+        let key = format!("{}/{}@{}", repository.plural(), repository.id, repository.revision);
+        let mut commits = self.commits.lock().expect("no panic holds it");
+        repository.revision = commits.get(&key).unwrap_or(&repository.revision).clone();
+        let snapshot = Snapshot::open(repository, self.prefers_cache)?;
+        commits.insert(key, snapshot.commit.clone());
+        Ok(snapshot)
     }
 }

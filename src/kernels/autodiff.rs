@@ -109,6 +109,12 @@ pub fn project<B: Kernels>(
     })
 }
 
+pub fn norm_heads<B: Kernels>(qkv: &Var<B>, heads: Heads, weights: &Matrix<B>, epsilon: f32) -> Var<B> {
+    let (input, weights) = (value(qkv), weights.clone());
+    let y = B::norm_heads(input.clone(), heads, &weights, epsilon, None);
+    record([qkv], y, move |dy| [Some(B::norm_heads(input, heads, &weights, epsilon, Some(dy)))])
+}
+
 pub fn rotate<B: Kernels>(qkv: &Var<B>, heads: Heads, rotation: &Rotation<B>) -> Var<B> {
     let y = B::rotate(value(qkv), heads, rotation);
     let Rotation { cos, sin } = rotation.clone();

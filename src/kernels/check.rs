@@ -32,7 +32,7 @@ impl Finding {
 /// Tries each kernel on this many seeded cases. Every fourth has round shapes, as real models do,
 /// and the others are ragged on purpose.
 pub fn kernels<B: Kernels>(engine: &Engine<B>, cases: usize) -> Vec<Finding> {
-    let checks = [Case::norm_and_gate, Case::project, Case::rotate, Case::attend, Case::logits, Case::adamw];
+    let checks = [Case::norm_and_gate, Case::project, Case::heads, Case::attend, Case::logits, Case::adamw];
     let (task, mut findings) =
         (progress::task("Checking kernels", cases * checks.len(), "cases"), Vec::new());
     for (index, check) in itertools::iproduct!(0..cases, checks) {
@@ -189,10 +189,23 @@ impl<B: Kernels> Case<'_, B> {
         }
     }
 
-    fn rotate(&mut self) {
+    fn heads(&mut self) {
         let (tokens, half) = (self.count(1..50), self.size(1..8, 8..40));
-        let heads = Heads { query: 4, key_value: 2, size: 2 * half };
+        let heads = Heads { query: 4, key_value: 2, size: 2 * half, window: usize::MAX };
         let (qkv, angles) = (self.matrix(tokens, 16 * half), self.matrix(tokens, half));
+        let (weights, dy) = (self.matrix(2, heads.size), self.matrix(tokens, 16 * half));
+        let (y, [dx]) = differentiate([&qkv], &dy, |[qkv]| {
+            portable::norm_heads(qkv, heads, &constant(weights.clone()), 1e-2)
+        });
+        for (kernel, dy, expected) in
+            [("head norm", None, y), ("head norm, backward", Some(self.operand(&dy)), dx)]
+        {
+            self.compare(
+                kernel,
+                B::norm_heads(self.operand(&qkv), heads, &self.exact(&weights), 1e-2, dy),
+                &expected,
+            );
+        }
         let (cos, sin) = (angles.clone().cos(), angles.sin());
         let actual =
             B::rotate(self.operand(&qkv), heads, &Rotation { cos: self.exact(&cos), sin: self.exact(&sin) });
@@ -201,7 +214,8 @@ impl<B: Kernels> Case<'_, B> {
 
     fn attend(&mut self) {
         let (key_value, group, half) = (self.count(1..3), self.count(1..5), self.size(1..8, 8..42));
-        let heads = Heads { query: key_value * group, key_value, size: 2 * half };
+        let window = if self.index % 3 == 2 { self.count(1..50) } else { usize::MAX };
+        let heads = Heads { query: key_value * group, key_value, size: 2 * half, window };
         let (spans, tokens) =
             forest([1..300, 1..40, 1..3, 1..90].map(|range| self.count(range)), self.index % 2 == 1);
         let qkv = self.matrix(tokens, heads.query_width() + 2 * heads.key_width());

@@ -68,6 +68,8 @@ pub struct Heads {
     pub query: usize,
     pub key_value: usize,
     pub size: usize,
+    /// A token attends to no more than this many keys, itself included.
+    pub window: usize,
 }
 
 impl Heads {
@@ -171,6 +173,16 @@ pub trait Kernels: Backend {
         dy: Matrix<Self>,
         want_dx: bool,
     ) -> (Option<Matrix<Self>>, [Matrix<Self>; 2]);
+
+    /// RMS norm of each query and key head. `weights` has a row for each of the two kinds. Given
+    /// `dy`, it is the gradient of `qkv` instead.
+    fn norm_heads(
+        qkv: Matrix<Self>,
+        heads: Heads,
+        weights: &Matrix<Self>,
+        epsilon: f32,
+        dy: Option<Matrix<Self>>,
+    ) -> Matrix<Self>;
 
     /// Applies RoPE to the queries and keys. Its backward is the opposite rotation.
     fn rotate(qkv: Matrix<Self>, heads: Heads, rotation: &Rotation<Self>) -> Matrix<Self>;

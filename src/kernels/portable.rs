@@ -40,6 +40,15 @@ pub fn project<B: Backend>(
     linear.bias.iter().map(row).chain(residual).fold(y, |y, term| y + term)
 }
 
+pub fn norm_heads<B: Backend>(qkv: Matrix<B>, heads: Heads, weights: &Matrix<B>, epsilon: f32) -> Matrix<B> {
+    let mut parts = qkv.split_with_sizes(vec![heads.query_width(), heads.key_width(), heads.key_width()], 1);
+    for (part, weight) in parts.iter_mut().zip(weights.clone().split(1, 0)) {
+        *part = norm(part.clone().reshape([-1, heads.size as i32]), &weight.flatten(0, 1), epsilon)
+            .reshape(part.dims());
+    }
+    Tensor::cat(parts, 1)
+}
+
 pub fn rotate<B: Backend>(qkv: Matrix<B>, heads: Heads, rotation: &Rotation<B>) -> Matrix<B> {
     let (tokens, width) = (qkv.dims()[0], heads.query_width() + heads.key_width());
     let turned = qkv.clone().narrow(1, 0, width).reshape([tokens, width / heads.size, heads.size]);
@@ -60,7 +69,11 @@ pub fn attend<B: Backend>(qkv: Matrix<B>, memory: Matrix<B>, heads: Heads, spans
     for span in spans {
         for token in 0..span.rows.len() {
             let mut line = vec![f32::NEG_INFINITY; slots];
-            span.keys[..span.visible(token)].iter().for_each(|&key| line[key as usize] = 0.0);
+            span.keys[..span.visible(token)]
+                .iter()
+                .rev()
+                .take(heads.window)
+                .for_each(|&key| line[key as usize] = 0.0);
             mask.extend(line);
         }
     }

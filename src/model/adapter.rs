@@ -38,8 +38,22 @@ impl<B: Backend> Adapter<B> {
             let values: Vec<f32> = (0..a[0] * a[1]).map(|_| random.random_range(-bound..bound)).collect();
             ((layer, site), [Tensor::from_data(TensorData::new(values, a), device), Tensor::zeros(b, device)])
         };
-        let sites = config.sites().filter(|&(layer, site)| !(site.is_ffn() && muting.silences(layer)));
-        Self { rank, alpha, updates: sites.map(update).collect(), gains: BTreeMap::new() }
+        Self {
+            rank,
+            alpha,
+            updates: Self::sites(config, muting).map(update).collect(),
+            gains: BTreeMap::new(),
+        }
+    }
+
+    /// An adapter with no updates, which costs nothing.
+    pub fn empty(rank: usize, alpha: f64) -> Self {
+        Self { rank, alpha, updates: BTreeMap::new(), gains: BTreeMap::new() }
+    }
+
+    /// The linears that are trained.
+    pub fn sites(config: &Config, muting: &Muting) -> impl Iterator<Item = (usize, Site)> {
+        config.sites().filter(|&(layer, site)| !(site.is_ffn() && muting.silences(layer)))
     }
 
     /// The shapes of a site's A and B.

@@ -12,6 +12,9 @@ use crate::kernels::Heads;
 
 #[derive(Clone, Debug)]
 pub struct Config {
+    pub family: Family,
+    /// An architecture name of a fork of transformers, whose code mutes what these weights do not.
+    pub forked_as: Option<String>,
     pub layers: usize,
     pub hidden: usize,
     pub ffn: usize,
@@ -25,6 +28,55 @@ pub struct Config {
     pub weight_size: usize,
     biased: Vec<Site>,
 }
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Family {
+    Llama,
+    /// Llama, with a sliding window.
+    Mistral,
+    /// Llama, with biased Q, K and V.
+    Qwen2,
+    /// Llama, with a norm on each query and key head.
+    Qwen3,
+}
+
+impl Family {
+    /// From the `model_type` and the architecture, with the latter's name if it is a fork's.
+    fn of(json: &Value) -> Result<(Self, Option<String>)> {
+        let named = json["architectures"][0].as_str();
+        let is_forked = named.is_some_and(|name| {
+            name.starts_with("Llama")
+                && !name.ends_with("Classification")
+                && !["LlamaForCausalLM", "LlamaModel", "LlamaForQuestionAnswering"].contains(&name)
+        });
+        let family = match json["model_type"].as_str() {
+            Some(kind) if kind.starts_with("llama") && is_forked => {
+                return Ok((Self::Llama, named.map(Into::into)));
+            }
+            Some("llama") => Self::Llama,
+            Some("mistral") => Self::Mistral,
+            Some("qwen2") => Self::Qwen2,
+            Some("qwen3") => Self::Qwen3,
+            _ => bail!(
+                "the model_type {} is not supported; llama, mistral, qwen2 and qwen3 are",
+                json["model_type"]
+            ),
+        };
+        let stock = family.architecture();
+        ensure!(
+            named.is_none_or(|name| name == stock),
+            "the architecture {} is not supported; {stock} is",
+            json["architectures"][0]
+        );
+        Ok((family, None))
+    }
+
+    pub fn architecture(self) -> String {
+        format!("{self:?}ForCausalLM")
+    }
+}
+
+const MOST_LAYERS: usize = 1000;
 
 /// The four linears of a layer. Each stands for the projections that read one input.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -75,16 +127,7 @@ impl Config {
     }
 
     pub fn new(json: &Value) -> Result<Self> {
-        let (architecture, is_qwen) = match json["model_type"].as_str() {
-            Some("llama") => ("LlamaForCausalLM", false),
-            Some("qwen2") => ("Qwen2ForCausalLM", true),
-            _ => bail!("the model_type {} is not supported; \"llama\" and \"qwen2\" are", json["model_type"]),
-        };
-        let named = &json["architectures"][0];
-        ensure!(
-            named.is_null() || named == architecture,
-            "the architecture {named} is not supported; {architecture} is"
-        );
+        let (family, forked_as) = Family::of(json)?;
         ensure!(
             json["quantization_config"].is_null(),
             "quantization_config is not supported; use the unquantised model"
@@ -109,7 +152,17 @@ impl Config {
             key_value,
         ];
         ensure!(sizes.iter().all(|size| (1..1 << 24).contains(size)), "a size is zero or absurdly large");
-        let size = published.head_dim.unwrap_or(hidden / query);
+        ensure!(
+            published.num_hidden_layers <= MOST_LAYERS,
+            "num_hidden_layers is past the limit of {MOST_LAYERS}"
+        );
+        let size = published.head_dim.unwrap_or(if family == Family::Qwen3 { 128 } else { hidden / query });
+        // transformers gives Mistral a window unless the config says null.
+        let window = json
+            .get("sliding_window")
+            .map_or(Some(4096), Value::as_u64)
+            .filter(|_| family == Family::Mistral);
+        ensure!(window != Some(0), "sliding_window must be at least 1");
         ensure!(
             query.is_multiple_of(key_value),
             "num_attention_heads must be a multiple of num_key_value_heads"
@@ -117,23 +170,43 @@ impl Config {
         ensure!((2..1 << 16).contains(&size) && size.is_multiple_of(2), "head_dim must be even, not {size}");
 
         let has_bias = |site: &Site| match site {
-            _ if is_qwen => *site == Site::Qkv,
+            _ if family == Family::Qwen2 => *site == Site::Qkv,
             Site::Qkv | Site::Output => published.attention_bias == Some(true),
             Site::GateUp | Site::Down => published.mlp_bias == Some(true),
         };
         Ok(Self {
+            family,
+            forked_as,
             layers: published.num_hidden_layers,
             hidden,
             ffn: published.intermediate_size,
             vocabulary: published.vocab_size,
-            heads: Heads { query, key_value, size },
-            max_positions: published.max_position_embeddings.unwrap_or(if is_qwen { 32768 } else { 2048 }),
+            heads: Heads {
+                query,
+                key_value,
+                size,
+                window: window.map_or(usize::MAX, |window| window as usize),
+            },
+            max_positions: published.max_position_embeddings.unwrap_or(if family == Family::Llama {
+                2048
+            } else {
+                32768
+            }),
             norm_epsilon: published.rms_norm_eps.unwrap_or(1e-6),
             rope: Rope::new(json, size)?,
             tied: published.tie_word_embeddings == Some(true),
             weight_size: if json["dtype"] == "float32" || json["torch_dtype"] == "float32" { 4 } else { 2 },
             biased: Site::ALL.into_iter().filter(has_bias).collect(),
         })
+    }
+
+    /// Without its muting, such a model would silently be another one.
+    pub fn check_fork(&self, is_muting_given: bool) -> Result<()> {
+        let Some(name) = self.forked_as.as_ref().filter(|_| !is_muting_given) else { return Ok(()) };
+        bail!(
+            "the architecture {name} is not a stock one. If it is Llama with muted FFNs, as the ParamMute authors' \
+             checkpoints are, give their layers with --mute or `mute.layers` (for their 8B model, 19 to 26)"
+        )
     }
 
     pub fn has_bias(&self, site: Site) -> bool {

@@ -6,9 +6,10 @@ use std::ops::Range;
 use anyhow::Result;
 use burn::backend::Autodiff;
 use burn::tensor::{DType, Tensor};
+use itertools::Itertools;
 
 use super::adapter::Adapter;
-use super::config::{Config, Site};
+use super::config::{Config, Family, Site};
 use super::muting::Muting;
 use super::tensors::Tensors;
 use crate::data::forest::Batch;
@@ -32,6 +33,8 @@ pub struct Decoder<B: Kernels> {
 struct Layer<B: Kernels> {
     attention_norm: Vector<B>,
     ffn_norm: Vector<B>,
+    /// Of each query head, and of each key head.
+    head_norms: Option<Matrix<B>>,
     /// By [`Site`].
     linears: Vec<Linear<B>>,
 }
@@ -79,10 +82,20 @@ impl<B: Kernels> Layer<B> {
             });
         }
         let mut norm =
-            |name| weights.take_f32(&format!("model.layers.{index}.{name}.weight"), [config.hidden], device);
+            |name, width| weights.take_f32(&format!("model.layers.{index}.{name}.weight"), [width], device);
+        let mut head_norms = || {
+            anyhow::Ok(Tensor::stack(
+                vec![
+                    norm("self_attn.q_norm", config.heads.size)?,
+                    norm("self_attn.k_norm", config.heads.size)?,
+                ],
+                0,
+            ))
+        };
         Ok(Self {
-            attention_norm: norm("input_layernorm")?,
-            ffn_norm: norm("post_attention_layernorm")?,
+            head_norms: (config.family == Family::Qwen3).then(&mut head_norms).transpose()?,
+            attention_norm: norm("input_layernorm", config.hidden)?,
+            ffn_norm: norm("post_attention_layernorm", config.hidden)?,
             linears,
         })
     }
@@ -122,12 +135,10 @@ impl<B: Kernels> Decoder<B> {
     /// This decoder, which must not be muted yet, with `muting`.
     pub fn muted(&self, muting: &Muting) -> Self {
         let mut decoder = Self { muting: muting.clone(), ..self.clone() };
-        for (index, layer) in
-            decoder.layers.iter_mut().enumerate().filter(|(index, _)| muting.layers.contains(index))
-        {
-            layer.amplify(
-                Site::Down,
-                Tensor::full([self.config.hidden], muting.gain(index, Site::Down), &self.engine.device),
+        for (&layer, &site) in itertools::iproduct!(muting.layers.iter().unique(), muting.part.sites()) {
+            decoder.layers[layer].amplify(
+                site,
+                Tensor::full([self.config.hidden], muting.gain(layer, site), &self.engine.device),
             );
         }
         decoder
@@ -226,6 +237,8 @@ impl<B: Kernels> Decoder<B> {
     fn attention(&self, layer: usize, x: Var<B>, pass: &mut Pass<B>) -> Var<B> {
         let (heads, batch) = (self.config.heads, pass.batch);
         let qkv = self.linear(layer, Site::Qkv, self.normed(&x, &self.layers[layer].attention_norm), None);
+        let normed = |qkv, weights| ops::norm_heads(&qkv, heads, weights, self.config.norm_epsilon);
+        let qkv = self.layers[layer].head_norms.iter().fold(qkv, normed);
         let qkv = ops::rotate(&qkv, heads, &pass.rotation);
         let is_last = layer + 1 == self.config.layers;
         let x = if is_last { ops::take_rows(&x, &batch.outputs) } else { x };

@@ -7,7 +7,8 @@ use burn::tensor::backend::Backend;
 use bytesize::ByteSize;
 use itertools::Itertools;
 
-use super::config::{Config, Site};
+use super::adapter::Adapter;
+use super::config::{Config, Family, Site};
 use super::muting::Muting;
 use crate::kernels::Engine;
 
@@ -82,15 +83,14 @@ impl<B: Backend> Training<'_, B> {
         let (config, operand) = (self.config, self.engine.operand.size());
         let (mut weights, mut trained, mut activations) =
             (config.vocabulary * config.hidden, 0, vec![0; config.layers]);
-        for (layer, site) in
-            config.sites().filter(|&(layer, site)| !(site.is_ffn() && self.muting.silences(layer)))
-        {
+        for (layer, site) in Adapter::<B>::sites(config, self.muting) {
             let projections = config.projections(layer, site);
             let (inputs, outputs) =
                 (projections[0].inputs, projections.iter().map(|each| each.outputs).sum::<usize>());
             weights += inputs * outputs;
             trained += self.rank * (projections.len() * inputs + outputs);
             let low = projections.len() * self.rank;
+            let outputs = outputs * if site == Site::Qkv && config.family == Family::Qwen3 { 2 } else { 1 };
             activations[layer] += match site {
                 Site::Qkv | Site::GateUp => (low + outputs) * operand + 4 * config.hidden,
                 Site::Output => (low + inputs) * operand,
@@ -119,8 +119,7 @@ fn a_large_model_recomputes_before_it_is_refused() {
         "model_type": "llama", "hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32,
         "num_attention_heads": 32, "num_key_value_heads": 8, "vocab_size": 128256,
     });
-    let (config, muting) =
-        (Config::new(&llama3_8b).unwrap(), Muting { layers: (19..27).collect(), lambda: 0.0 });
+    let (config, muting) = (Config::new(&llama3_8b).unwrap(), Muting::of_ffns((19..27).collect(), 0.0));
     let cpu = crate::kernels::cpu::open(crate::kernels::Precision::Bf16);
     let plan = |gibibytes| {
         let engine = &Engine {

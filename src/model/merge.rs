@@ -35,96 +35,95 @@ struct Change {
     gain: f32,
 }
 
-/// Writes the merged model into the new `folder`, one tensor at a time, in the base model's shards.
-/// Gives the drift: the size of the rounding error as a share of the merged weights' size.
-pub fn write(
-    base: &ModelFiles,
-    adapter: &Adapter<Cpu>,
-    muting: &Muting,
-    as_f32: bool,
-    folder: &Path,
-) -> Result<f64> {
-    let (config, weights) = (&base.config, base.weights()?);
-    let mut changes = HashMap::new();
-    for (layer, site) in config.sites() {
-        let mut factors = adapter.factors(config, layer, site).into_iter().flatten();
-        let gain = muting.gain(layer, site);
-        for projection in config.projections(layer, site) {
-            changes.insert(format!("{}.weight", projection.name), Change { factors: factors.next(), gain });
-        }
-    }
-    changes.retain(|_, change| change.factors.is_some() || change.gain != 1.0);
+/// The tuned model's weights, each computed when it is asked for.
+pub struct Merged<'a> {
+    pub base: &'a ModelFiles,
+    pub weights: Tensors,
+    changes: HashMap<String, Change>,
+    scale: f32,
+}
 
-    let task = progress::task("Merging", weights.stored.len(), "tensors");
-    let squares = Cell::new([0.0; 2]);
-    let shards = weights.stored.iter().into_group_map_by(|(_, stored)| &stored.file);
-    let (mut index, mut total_size) = (BTreeMap::new(), 0);
-    for (number, (_, shard)) in shards.iter().sorted_by_key(|(file, _)| *file).enumerate() {
-        let file = if shards.len() == 1 {
-            WEIGHTS.into()
-        } else {
-            format!("model-{:05}-of-{:05}.safetensors", number + 1, shards.len())
-        };
-        let mut pending = Vec::new();
-        for &(name, stored) in shard {
-            let dtype = if as_f32 { Dtype::F32 } else { stored.dtype };
-            let change = changes.get(name);
-            let source =
-                (change.is_some() || dtype != stored.dtype).then(|| as_matrix(&weights, name)).transpose()?;
-            let (task, squares) = (&task, &squares);
-            let bytes = move || {
-                task.advance(1);
-                let Some(source) = source.clone() else { return stored.bytes.to_vec() };
-                let (factors, gain) =
-                    change.map_or((None, 1.0), |change| (change.factors.clone(), change.gain));
-                let exact = factors
-                    .into_iter()
-                    .fold(source.cast(DType::F32), |weight, pair| updated(weight, pair, adapter.scale()));
-                let (bytes, [error, size]) =
-                    round(exact.into_data().as_slice().expect("cast to f32"), gain, dtype);
-                squares.update(|[errors, sizes]| [errors + error, sizes + size]);
-                bytes
+impl<'a> Merged<'a> {
+    pub fn new(base: &'a ModelFiles, weights: Tensors, adapter: &Adapter<Cpu>, muting: &Muting) -> Self {
+        let (config, mut changes) = (&base.config, HashMap::new());
+        for (layer, site) in config.sites() {
+            let mut factors = adapter.factors(config, layer, site).into_iter().flatten();
+            let gain = muting.gain(layer, site);
+            for projection in config.projections(layer, site) {
+                changes
+                    .insert(format!("{}.weight", projection.name), Change { factors: factors.next(), gain });
+            }
+        }
+        changes.retain(|_, change| change.factors.is_some() || change.gain != 1.0);
+        Self { base, weights, changes, scale: adapter.scale() }
+    }
+
+    /// A tensor in f32.
+    pub fn exact(&self, name: &str) -> Result<Matrix<Cpu>> {
+        let weight = self.weights.as_matrix(name)?.cast(DType::F32);
+        let Some(Change { factors, gain }) = self.changes.get(name) else { return Ok(weight) };
+        Ok(factors.clone().into_iter().fold(weight, |weight, pair| updated(weight, pair, self.scale)) * *gain)
+    }
+
+    /// Writes the model into the new `folder`, one tensor at a time, in the base model's shards.
+    /// Gives the drift: the size of the rounding error as a share of the merged weights' size.
+    pub fn write(&self, as_f32: bool, folder: &Path) -> Result<f64> {
+        let task = progress::task("Merging", self.weights.stored.len(), "tensors");
+        let squares = Cell::new([0.0; 2]);
+        let shards = self.weights.stored.iter().into_group_map_by(|(_, stored)| &stored.file);
+        let (mut index, mut total_size) = (BTreeMap::new(), 0);
+        for (number, (_, shard)) in shards.iter().sorted_by_key(|(file, _)| *file).enumerate() {
+            let file = if shards.len() == 1 {
+                WEIGHTS.into()
+            } else {
+                format!("model-{:05}-of-{:05}.safetensors", number + 1, shards.len())
             };
-            let tensor = Pending { dtype, shape: stored.shape.clone(), bytes: Box::new(bytes) };
-            total_size += safetensors::View::data_len(&tensor);
-            index.insert(name, file.clone());
-            pending.push((name.clone(), tensor));
+            let mut pending = Vec::new();
+            for &(name, stored) in shard {
+                let dtype = if as_f32 { Dtype::F32 } else { stored.dtype };
+                let is_changed = self.changes.contains_key(name) || dtype != stored.dtype;
+                self.weights.as_matrix(name)?;
+                let (task, squares) = (&task, &squares);
+                let bytes = move || {
+                    task.advance(1);
+                    if !is_changed {
+                        return stored.bytes.to_vec();
+                    }
+                    let exact = self.exact(name).expect("read just before").into_data();
+                    let (bytes, [error, size]) = round(exact.as_slice().expect("it is f32"), dtype);
+                    squares.update(|[errors, sizes]| [errors + error, sizes + size]);
+                    bytes
+                };
+                let tensor = Pending { dtype, shape: stored.shape.clone(), bytes: Box::new(bytes) };
+                total_size += safetensors::View::data_len(&tensor);
+                index.insert(name, file.clone());
+                pending.push((name.clone(), tensor));
+            }
+            tensors::write(&folder.join(file), pending, PYTORCH)?;
         }
-        tensors::write(&folder.join(file), pending, PYTORCH)?;
-    }
-    if shards.len() > 1 {
-        files::write_json(
-            &folder.join(INDEX),
-            &json!({"metadata": {"total_size": total_size}, "weight_map": index}),
-        )?;
-    }
-    write_companions(base, as_f32, folder)?;
-    let [error, size] = squares.get();
-    Ok(if size > 0.0 { (error / size).sqrt() } else { 0.0 })
-}
-
-fn as_matrix(weights: &Tensors, name: &str) -> Result<Matrix<Cpu>> {
-    let shape = &weights.stored[name].shape;
-    match shape[..] {
-        [rows, columns] => weights.get(name, [rows, columns]),
-        _ => Ok(weights.get(name, [shape.iter().product()])?.unsqueeze()),
+        if shards.len() > 1 {
+            files::write_json(
+                &folder.join(INDEX),
+                &json!({"metadata": {"total_size": total_size}, "weight_map": index}),
+            )?;
+        }
+        write_companions(self.base, as_f32, folder)?;
+        let [error, size] = squares.get();
+        Ok(if size > 0.0 { (error / size).sqrt() } else { 0.0 })
     }
 }
 
-/// `gain · values` rounded once, with the sums of the squares of the errors and of the values.
-fn round(values: &[f32], gain: f32, dtype: Dtype) -> (Vec<u8>, [f64; 2]) {
+/// `values` rounded once, with the sums of the squares of the errors and of the values.
+pub(super) fn round(values: &[f32], dtype: Dtype) -> (Vec<u8>, [f64; 2]) {
     fn to<T: bytemuck::Pod + Send + Into<f32>>(
         values: &[f32],
-        gain: f32,
         round: impl Fn(f32) -> T + Sync,
     ) -> (Vec<u8>, [f64; 2]) {
         let mut bytes = vec![0; values.len() * size_of::<T>()];
         let chunks = bytes.par_chunks_mut(4096 * size_of::<T>()).zip(values.par_chunks(4096));
         let squares = chunks.map(|(bytes, values)| {
             let (mut error, mut size) = (0.0, 0.0);
-            for (bytes, exact) in
-                bytes.chunks_exact_mut(size_of::<T>()).zip(values.iter().map(|value| value * gain))
-            {
+            for (bytes, exact) in bytes.chunks_exact_mut(size_of::<T>()).zip(values.iter().copied()) {
                 let rounded = round(exact);
                 bytes.copy_from_slice(bytemuck::bytes_of(&rounded));
                 (error, size) = (error + (rounded.into() - exact).powi(2), size + exact * exact);
@@ -135,18 +134,29 @@ fn round(values: &[f32], gain: f32, dtype: Dtype) -> (Vec<u8>, [f64; 2]) {
         (bytes, squares)
     }
     match dtype {
-        Dtype::BF16 => to(values, gain, bf16::from_f32),
-        Dtype::F16 => to(values, gain, f16::from_f32),
-        _ => to(values, gain, |value| value),
+        Dtype::BF16 => to(values, bf16::from_f32),
+        Dtype::F16 => to(values, f16::from_f32),
+        _ => to(values, |value| value),
     }
 }
 
 fn write_companions(base: &ModelFiles, as_f32: bool, folder: &Path) -> Result<()> {
-    for name in COMPANIONS.iter().filter(|name| base.folder.join(name).exists()) {
-        files::write(&folder.join(name), std::fs::read(base.folder.join(name))?)?;
+    for name in COMPANIONS.iter().filter(|name| base.location.folder.join(name).exists()) {
+        files::write(&folder.join(name), std::fs::read(base.location.folder.join(name))?)?;
     }
-    let mut config: serde_json::Map<String, Value> = files::read_json(&base.folder.join("config.json"))?;
+    let mut config: serde_json::Map<String, Value> =
+        files::read_json(&base.location.folder.join("config.json"))?;
     config.remove("_name_or_path");
+    if base.config.forked_as.is_some() {
+        config.remove("auto_map");
+        config.extend([
+            ("architectures".into(), json!([base.config.family.architecture()])),
+            ("model_type".into(), "llama".into()),
+        ]);
+    }
+    if let Some(template) = base.chat.exported_template() {
+        files::write(&folder.join("chat_template.jinja"), template)?;
+    }
     for (_, dtype) in
         config.iter_mut().filter(|(key, _)| as_f32 && ["dtype", "torch_dtype"].contains(&key.as_str()))
     {

@@ -3,12 +3,17 @@
 pub mod adapter;
 pub mod config;
 pub mod decoder;
+pub mod embedder;
 pub mod files;
 pub mod generate;
+pub mod gguf;
+pub mod location;
+pub mod mask;
 pub mod memory;
 pub mod merge;
 pub mod muting;
 pub mod peft;
 pub mod responses;
 pub mod rope;
+pub mod rule;
 pub mod tensors;

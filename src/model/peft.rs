@@ -3,11 +3,11 @@
 //! Plain LoRA cannot hold the muting, so a muted run is written as DoRA. With the magnitude
 //! `‖W + scale·B·A‖` DoRA is plain LoRA, and λ times that magnitude mutes a projection.
 
-use std::collections::BTreeMap;
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
 use burn::tensor::Tensor;
+use itertools::Itertools;
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
@@ -21,12 +21,13 @@ use crate::files;
 use crate::kernels::{Matrix, Vector, cpu::Cpu};
 
 pub const CONFIG: &str = "adapter_config.json";
-const WEIGHTS: &str = "adapter_model.safetensors";
+pub const WEIGHTS: &str = "adapter_model.safetensors";
 /// Ours, beside PEFT's files.
 const MUTING: &str = "muting.json";
+pub const FILES: [&str; 3] = [CONFIG, WEIGHTS, MUTING];
 
 /// Options that change nothing in a saved adapter's maths, or that its tensors show anyway.
-const HARMLESS: [&str; 15] = [
+const HARMLESS: [&str; 14] = [
     "auto_mapping",
     "exclude_modules",
     "inference_mode",
@@ -36,7 +37,6 @@ const HARMLESS: [&str; 15] = [
     "megatron_core",
     "peft_version",
     "qalora_group_size",
-    "revision",
     "runtime_config",
     "task_type",
     "eva_config",
@@ -46,7 +46,8 @@ const HARMLESS: [&str; 15] = [
 
 #[derive(Deserialize)]
 pub struct Settings {
-    pub base_model_name_or_path: Option<String>,
+    base_model_name_or_path: Option<String>,
+    revision: Option<String>,
     pub r: usize,
     lora_alpha: f64,
     #[serde(default)]
@@ -81,6 +82,17 @@ impl Settings {
             );
         }
         Ok(settings)
+    }
+
+    /// The base model, with its revision if it is on the Hub.
+    pub fn base(&self) -> Option<String> {
+        let name = self.base_model_name_or_path.as_ref()?;
+        Some(
+            self.revision
+                .as_ref()
+                .filter(|_| !Path::new(name).is_dir())
+                .map_or(name.clone(), |revision| format!("{name}@{revision}")),
+        )
     }
 
     /// The alpha that gives this adapter's scale as `alpha / rank`.
@@ -137,15 +149,31 @@ fn norms(
 
 /// The adapter in `folder`, and the muting that it carries if it is one of ours.
 pub fn read(folder: &Path, base: &ModelFiles) -> Result<(Adapter<Cpu>, Muting)> {
+    ensure!(
+        folder.join(WEIGHTS).exists(),
+        "{} has no {WEIGHTS}; load the adapter with PEFT, and `save_pretrained` it as safetensors",
+        folder.display()
+    );
+    let fingerprint = files::fingerprint(&[folder.join(WEIGHTS)])?;
+    match files::read_json_if_present::<Carried>(&folder.join(MUTING))?
+        .filter(|carried| carried.fingerprint == fingerprint)
+    {
+        Some(carried) => Ok((read_tensors(folder, base, false)?, carried.muting)),
+        None => Ok((read_as_peft_does(folder, base)?, Muting::default())),
+    }
+}
+
+/// With any muting in its DoRA magnitudes.
+pub fn read_as_peft_does(folder: &Path, base: &ModelFiles) -> Result<Adapter<Cpu>> {
+    read_tensors(folder, base, true)
+}
+
+fn read_tensors(folder: &Path, base: &ModelFiles, with_magnitudes: bool) -> Result<Adapter<Cpu>> {
     let (settings, device) = (Settings::load(folder)?, Default::default());
     let mut tensors = Tensors::open(&folder.join(WEIGHTS))?;
-    let carried = files::read_json_if_present::<Carried>(&folder.join(MUTING))?;
-    let fingerprint = files::fingerprint(&[folder.join(WEIGHTS)])?;
-    let carried = carried.filter(|carried| carried.fingerprint == fingerprint);
-    let weights = (settings.use_dora && carried.is_none()).then(|| base.weights()).transpose()?;
+    let weights = (settings.use_dora && with_magnitudes).then(|| base.weights()).transpose()?;
     let rank = settings.r;
-    let mut adapter =
-        Adapter { rank, alpha: settings.alpha(), updates: BTreeMap::new(), gains: BTreeMap::new() };
+    let mut adapter = Adapter::empty(rank, settings.alpha());
     let mut missing = None;
     for (layer, site) in base.config.sites() {
         let (mut factors, mut gains, mut is_adapted) = (Vec::new(), Vec::new(), false);
@@ -177,12 +205,12 @@ pub fn read(folder: &Path, base: &ModelFiles) -> Result<(Adapter<Cpu>, Muting)> 
             adapter.gains.extend(weights.is_some().then(|| ((layer, site), Tensor::cat(gains, 0))));
         }
     }
-    tensors.expect_no_more().with_context(|| format!("the adapter does not fit {}", base.name))?;
+    tensors.expect_no_more().with_context(|| format!("the adapter does not fit {}", base.location.name))?;
     if let Some(name) = missing {
         bail!("{} lacks the tensor {name}, which its config promises", folder.join(WEIGHTS).display());
     }
     ensure!(!adapter.updates.is_empty(), "{} holds no tensors", folder.join(WEIGHTS).display());
-    Ok((adapter, carried.map(|carried| carried.muting).unwrap_or_default()))
+    Ok(adapter)
 }
 
 /// Writes the adapter into the new `folder`.
@@ -208,15 +236,19 @@ pub fn write(base: &ModelFiles, adapter: &Adapter<Cpu>, muting: &Muting, folder:
     let fingerprint = files::fingerprint(&[folder.join(WEIGHTS)])?;
     files::write_json(&folder.join(MUTING), &Carried { muting: muting.clone(), fingerprint })?;
     let alpha = if adapter.alpha.fract() == 0.0 { json!(adapter.alpha as u64) } else { json!(adapter.alpha) };
+    let projections = base.config.sites().flat_map(|(layer, site)| base.config.projections(layer, site));
+    let targets =
+        projections.filter_map(|each| each.name.rsplit('.').next().map(String::from)).unique().collect_vec();
     let settings = json!({
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
-        "base_model_name_or_path": base.name,
+        "base_model_name_or_path": base.location.name,
+        "revision": base.location.snapshot.as_ref().map(|snapshot| &snapshot.commit),
         "r": adapter.rank,
         "lora_alpha": alpha,
         "lora_dropout": 0.0,
         "bias": "none",
-        "target_modules": ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"],
+        "target_modules": targets,
         "use_dora": weights.is_some(),
         "inference_mode": true,
     });

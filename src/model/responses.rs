@@ -9,6 +9,8 @@ use crate::data::forest::{Batch, Forest, groups};
 use crate::kernels::autodiff::{Var, constant, take_rows};
 use crate::kernels::{Kernels, Linear, Matrix, portable::indices};
 
+use crate::{progress, team};
+
 /// Which states stand for a response's tokens.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Reading {
@@ -102,13 +104,28 @@ impl<B: Kernels> Reader<B> {
         Self { responses, state, layer }
     }
 
-    /// The sum over the responses of their mean NLL.
-    pub fn total_nll(&self, decoder: &Decoder<B>) -> f64 {
+    /// Each response's mean NLL.
+    pub fn nll(&self, decoder: &Decoder<B>) -> Vec<f64> {
         let state = decoder.run(
             self.state.clone(),
             self.layer..decoder.config.layers,
             &mut decoder.pass(&self.responses.batch),
         );
-        self.responses.nll(decoder, &state).into_data().iter::<f64>().sum()
+        self.responses.nll(decoder, &state).into_data().iter().collect()
     }
+}
+
+/// Each response's mean NLL, with the work shared among the team. One that is not finite is `f32::MAX`.
+pub fn nll<B: Kernels>(decoder: &Decoder<B>, exchanges: &[Exchange], task: &str) -> anyhow::Result<Vec<f64>> {
+    let task = progress::task(task, exchanges.len(), "rows");
+    let (mut all, mut own) = (vec![0.0; exchanges.len()], Vec::new());
+    for (group, responses) in Responses::batches(decoder, exchanges, Reading::Before) {
+        group
+            .iter()
+            .zip(Reader::new(decoder, responses, 0).nll(decoder))
+            .for_each(|(&index, nll)| all[index] = nll.min(f32::MAX.into()));
+        task.advance(group.len() as u64);
+        own.extend(group);
+    }
+    team::pool(&mut all, &own, &*task).map(|()| all)
 }

@@ -10,6 +10,9 @@ use crate::kernels::Rotation;
 pub struct Rope {
     /// Radians a position, for each pair of a head. They are f32, as in transformers.
     frequencies: Vec<f32>,
+    pub theta: f32,
+    /// What scaling divides each frequency by.
+    pub stretches: Vec<f32>,
 }
 
 impl Rope {
@@ -26,7 +29,8 @@ impl Rope {
 
         let theta = number("rope_theta").unwrap_or(10_000.0);
         let plain = (0..head_size / 2).map(|pair| 1.0 / theta.powf(2.0 * pair as f32 / head_size as f32));
-        let frequencies =
+        let unscaled: Vec<f32> = plain.clone().collect();
+        let frequencies: Vec<f32> =
             match setting("rope_type").or(setting("type")).and_then(Value::as_str).unwrap_or("default") {
                 "default" => plain.collect(),
                 "linear" => {
@@ -48,7 +52,12 @@ impl Rope {
                     "the RoPE type \"{other}\" is not supported; \"default\", \"linear\" and \"llama3\" are"
                 ),
             };
-        Ok(Self { frequencies })
+        let stretches = unscaled.iter().zip(&frequencies).map(|(plain, scaled)| plain / scaled).collect();
+        Ok(Self { frequencies, theta, stretches })
+    }
+
+    pub fn is_scaled(&self) -> bool {
+        self.stretches.iter().any(|&stretch| stretch != 1.0)
     }
 
     pub fn rotation<B: Backend>(&self, positions: &[u32], device: &B::Device) -> Rotation<B> {

@@ -27,6 +27,11 @@ pub struct Tensors {
     pub metadata: HashMap<String, String>,
 }
 
+pub(super) fn map(file: &Path) -> Result<bytes::Bytes> {
+    // SAFETY: the map is only read, and this program replaces files rather than changing them.
+    Ok(bytes::Bytes::from_owner(unsafe { memmap2::Mmap::map(&std::fs::File::open(file)?)? }))
+}
+
 impl Tensors {
     pub fn open(file: &Path) -> Result<Self> {
         Self::open_all(file, &[file.into()])
@@ -41,8 +46,7 @@ impl Tensors {
     }
 
     fn add(&mut self, file: &Path) -> Result<()> {
-        // SAFETY: the map is only read, and this program replaces files rather than changing them.
-        let map = bytes::Bytes::from_owner(unsafe { memmap2::Mmap::map(&std::fs::File::open(file)?)? });
+        let map = map(file)?;
         let (length, header) = SafeTensors::read_metadata(&map)
             .context("it is truncated or not a safetensors file; fetch it again")?;
         let data = map.slice(size_of::<u64>() + length..);
@@ -85,6 +89,14 @@ impl Tensors {
             _ => Bytes::from_bytes_vec(stored.bytes.to_vec()),
         };
         Ok(Tensor::from_data(TensorData::from_bytes(bytes, shape, dtype), (&Default::default(), dtype)))
+    }
+
+    /// Whatever its shape; a vector is one row.
+    pub fn as_matrix(&self, name: &str) -> Result<Tensor<Cpu, 2>> {
+        match self.stored.get(name).map_or(&[][..], |stored| &stored.shape) {
+            &[rows, columns] => self.get(name, [rows, columns]),
+            shape => Ok(self.get(name, [shape.iter().product()])?.unsqueeze()),
+        }
     }
 
     pub fn take<const D: usize>(&mut self, name: &str, shape: [usize; D]) -> Result<Tensor<Cpu, D>> {

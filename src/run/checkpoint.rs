@@ -3,10 +3,11 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use burn::tensor::backend::Backend;
 use serde::{Deserialize, Serialize};
 
+use super::folder::FORMAT;
 use crate::kernels::Matrix;
 use crate::model::adapter::Adapter;
 use crate::model::config::{Config, Site};
@@ -21,6 +22,8 @@ pub struct Checkpoint<B: Backend> {
     pub adapter: Adapter<B>,
     /// AdamW's mean and variance for each of the adapter's matrices, in order. A finished run has none.
     pub moments: Vec<[Matrix<B>; 2]>,
+    /// Of a checkpoint that is kept as the best so far.
+    pub validation_nll: Option<f64>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -30,6 +33,8 @@ struct Header {
     muting: Muting,
     rank: usize,
     alpha: f64,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    validation_nll: Option<f64>,
 }
 
 const HEADER: &str = "parammute";
@@ -48,7 +53,7 @@ impl<B: Backend> Checkpoint<B> {
             .flatten()
             .map(|matrix| [matrix.zeros_like(), matrix.zeros_like()])
             .collect();
-        Self { step: 0, muting, adapter, moments }
+        Self { step: 0, muting, adapter, moments, validation_nll: None }
     }
 
     pub fn is_finished(&self) -> bool {
@@ -67,20 +72,30 @@ impl<B: Backend> Checkpoint<B> {
         let pending =
             matrices.chain(moments).map(|(name, matrix)| (name, Pending::f32(matrix.clone()))).collect();
         let header = Header {
-            format: super::folder::FORMAT,
+            format: FORMAT,
             step: self.step,
             muting: self.muting.clone(),
             rank: self.adapter.rank,
             alpha: self.adapter.alpha,
+            validation_nll: self.validation_nll,
         };
         tensors::write(path, pending, (HEADER, &serde_json::to_string(&header)?))
     }
 
     pub fn load(path: &Path, config: &Config, device: &B::Device) -> Result<Self> {
         let mut tensors = Tensors::open(path)?;
-        let header = tensors.metadata.get(HEADER).and_then(|header| serde_json::from_str(header).ok());
-        let Header { step, muting, rank, alpha, .. } =
-            header.with_context(|| format!("{} is not a ParamMute checkpoint", path.display()))?;
+        let foreign = || format!("{} is not a ParamMute checkpoint", path.display());
+        let header: serde_json::Value =
+            serde_json::from_str(tensors.metadata.get(HEADER).with_context(foreign)?)
+                .with_context(foreign)?;
+        ensure!(
+            header["format"].as_u64() <= Some(FORMAT.into()),
+            "{} was written by a newer ParamMute; upgrade to open it",
+            path.display()
+        );
+        let Header { step, muting, rank, alpha, validation_nll, .. } =
+            Header::deserialize(header).with_context(foreign)?;
+        muting.check(config).with_context(|| format!("{} is of another model", path.display()))?;
         let mut pair = |names: [String; 2], shapes: [[usize; 2]; 2]| {
             let is_there = tensors.contains(&names[0]);
             let mut take = |index: usize| tensors.take_f32(&names[index], shapes[index], device);
@@ -95,6 +110,19 @@ impl<B: Backend> Checkpoint<B> {
             }
         }
         tensors.expect_no_more()?;
-        Ok(Self { step, muting, adapter: Adapter { rank, alpha, updates, gains: BTreeMap::new() }, moments })
+        let is_whole = updates.keys().copied().eq(Adapter::<B>::sites(config, &muting))
+            || step == 0 && updates.is_empty();
+        ensure!(
+            is_whole && rank > 0 && [0, 2 * updates.len()].contains(&moments.len()),
+            "{} lacks some of its tensors; put back a whole copy, or delete it to train afresh",
+            path.display()
+        );
+        Ok(Self {
+            step,
+            muting,
+            adapter: Adapter { rank, alpha, updates, gains: BTreeMap::new() },
+            moments,
+            validation_nll,
+        })
     }
 }

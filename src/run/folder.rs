@@ -3,17 +3,20 @@
 use std::fs::File;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Result, bail, ensure};
 use serde::{Deserialize, Serialize};
 
-use super::recipe::Recipe;
+use super::output::{self, FIGURES, REPORT};
+use super::recipe::{Format, Recipe};
 use super::recipe_file::differences;
 use crate::data::template::Time;
+use crate::hub::Commits;
 use crate::kernels::Precision;
 use crate::{files, team};
+use clap::ValueEnum;
 
 /// The version of the folder's layout and of its checkpoint.
-pub const FORMAT: u32 = 1;
+pub const FORMAT: u32 = 2;
 
 pub const IDENTITY: &str = "run.json";
 pub const RECIPE: &str = "recipe.toml";
@@ -21,10 +24,10 @@ pub const LAYERS: &str = "layers.json";
 pub const METRICS: &str = "metrics.jsonl";
 pub const TENSORBOARD: &str = "tensorboard";
 pub const CHECKPOINT: &str = "checkpoint.safetensors";
-pub const ADAPTER: &str = "adapter";
-pub const MERGED: &str = "merged";
+pub const BEST: &str = "best.safetensors";
+pub const MASK: &str = "mask.safetensors";
 pub const EVAL: &str = "eval";
-const LOCK: &str = ".lock";
+pub const CACHE: &str = "cache";
 
 /// All that a run's results depend on.
 #[derive(Serialize, Deserialize)]
@@ -39,6 +42,9 @@ pub struct Identity {
     pub model: String,
     /// The fingerprint of the tokenised rows and of `lora.init`.
     pub data: String,
+    /// Of what the run has taken from the Hub.
+    #[serde(default)]
+    pub commits: Commits,
 }
 
 impl Identity {
@@ -57,14 +63,23 @@ impl Identity {
             "{} was written by a newer ParamMute (format {format}); upgrade to open it",
             folder.display()
         );
-        files::read_json(&folder.join(IDENTITY))
+        let mut identity: Self = files::read_json(&folder.join(IDENTITY))?;
+        if format == 1 {
+            // Such a run trains on the rows that would now be held out for validation.
+            identity.recipe.data.validation = Some(0);
+        }
+        Ok(identity)
+    }
+
+    /// Of the run that `folder` holds, if it has got far enough to be taken up again.
+    pub fn of_work_in(folder: &Path) -> Result<Option<Self>> {
+        Ok(Self::load_if_present(folder)?.filter(|_| holds_work(folder)))
     }
 
     fn differences(&self, new: &Self) -> Result<Vec<String>> {
-        // These say where things are, which the fingerprints see through, or what is saved.
-        const FREE: [&str; 6] =
-            ["model:", "data.train:", "data.eval:", "lora.init:", "train.save_every:", "export.formats:"];
-        let mut found = differences(&self.recipe, &new.recipe)?;
+        // These say where things are, which the fingerprints see through, or when to save.
+        const FREE: [&str; 5] = ["model:", "data.train:", "data.eval:", "lora.init:", "train.save_every:"];
+        let mut found = differences(&self.recipe.for_training(), &new.recipe.for_training())?;
         found.retain(|difference| !FREE.iter().any(|key| difference.starts_with(key)));
         found.extend((self.model != new.model).then(|| "the model's weights or config have changed".into()));
         if found.is_empty() && self.data != new.data {
@@ -96,9 +111,11 @@ impl RunFolder {
                 path.display(),
                 differences.join("\n  ")
             );
-        } else if let Some(name) = [RECIPE, LAYERS, METRICS, TENSORBOARD, CHECKPOINT, ADAPTER, MERGED, EVAL]
-            .iter()
-            .find(|name| path.join(name).exists())
+        } else if let Some(name) =
+            [RECIPE, LAYERS, METRICS, TENSORBOARD, CHECKPOINT, BEST, MASK, EVAL, CACHE, REPORT, FIGURES]
+                .into_iter()
+                .chain(Format::value_variants().iter().map(|format| format.folder()))
+                .find(|name| path.join(name).exists())
         {
             bail!(
                 "{} is not a run folder, and a run would overwrite its {name}; give another --out",
@@ -121,15 +138,14 @@ impl RunFolder {
 
     fn lock(path: &Path, identity: &Identity) -> Result<File> {
         Self::check(path, identity)?;
-        let lock = std::fs::create_dir_all(path).and_then(|()| File::create(path.join(LOCK)));
-        let lock = lock.with_context(|| format!("cannot write to {}", path.display()))?;
-        if let Err(std::fs::TryLockError::WouldBlock) = lock.try_lock() {
-            bail!("another run is using {}; wait for it, or give another --out", path.display());
-        }
+        let lock = output::lock(path)?;
         Self::check(path, identity)?;
-        files::remove_drafts(path)?;
-        if !holds_work(path) && path.join(LAYERS).exists() {
-            std::fs::remove_file(path.join(LAYERS))?;
+        for left in [LAYERS, BEST, MASK]
+            .map(|name| path.join(name))
+            .iter()
+            .filter(|left| left.exists() && !holds_work(path))
+        {
+            std::fs::remove_file(left)?;
         }
         files::write_json(&path.join(IDENTITY), identity)?;
         Ok(lock)

@@ -68,7 +68,10 @@ impl Log {
             .filter(|(name, _)| *name != "step")
             .filter_map(|(name, value)| Some((name, value.as_f64()?)));
         for (name, value) in figures {
-            self.event(step, |event| event.set_summary(scalar(&format!("train/{name}"), value as f32)))?;
+            let tag = name
+                .strip_prefix("validation_")
+                .map_or(format!("train/{name}"), |name| format!("validation/{name}"));
+            self.event(step, |event| event.set_summary(scalar(&tag, value as f32)))?;
         }
         Ok(())
     }

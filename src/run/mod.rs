@@ -3,5 +3,7 @@
 pub mod checkpoint;
 pub mod folder;
 pub mod log;
+pub mod output;
+pub mod plan;
 pub mod recipe;
 pub mod recipe_file;

@@ -4,9 +4,11 @@ use anyhow::{Result, ensure};
 use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
-use crate::data::prompt::{Prompt, Role};
+use crate::data::columns::Columns;
+use crate::data::prompt::{Method, Prompt, Role};
 use crate::data::score::Scoring;
 use crate::model::config::Config;
+use crate::model::muting::{Muting, Part};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -48,8 +50,13 @@ table! {
         eval: Option<Vec<String>> = None,
         limit: Option<usize> = None,
         eval_limit: Option<usize> = None,
+        /// How many training rows are held back for validation.
+        validation: Option<usize> = None,
+        /// The share of the training rows whose answer is swapped for another.
+        counterfactual: f64 = 0.0,
         shuffle: bool = true,
         max_tokens: usize = 1024,
+        columns: Columns = Columns::default(),
     }
 }
 
@@ -74,6 +81,8 @@ table! {
         lambda: Option<f64> = None,
         /// The damage that a model is taken to bear, in nats a token.
         tolerance: f64 = 0.1,
+        part: Part = Part::Ffn,
+        place: Place = Place::Located,
     }
 }
 
@@ -87,9 +96,11 @@ table! {
 
 table! {
     Loss {
+        kind: Objective = Objective::Parammute,
         alpha: f64 = 0.5,
         beta: f64 = 0.5,
         margin: [f64; 2] = [1.0, 5.0],
+        dpo_beta: f64 = 0.1,
     }
 }
 
@@ -106,6 +117,7 @@ table! {
         weight_decay: f64 = 1e-5,
         max_grad_norm: f64 = 1.0,
         save_every: usize = 100,
+        validate_every: Option<usize> = None,
     }
 }
 
@@ -115,6 +127,15 @@ table! {
         scoring: Scoring = Scoring::Standard,
         role: Role = Role::User,
         temperature: f64 = 0.0,
+        method: Method = Method::Vanilla,
+        /// Replaces the λ of training.
+        lambda: Option<f64> = None,
+        /// The unrelated passages around each context.
+        noise: usize = 0,
+        elicit: bool = true,
+        side_effects: bool = true,
+        /// The user's own sets for side effects.
+        tasks: Vec<String> = Vec::new(),
     }
 }
 
@@ -129,6 +150,26 @@ table! {
 pub enum Labels {
     Answer,
     Belief,
+}
+
+/// Where the muted layers lie. Their number and λ stay those that locating chose.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Place {
+    Located,
+    Bottom,
+    Middle,
+    Random,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Objective {
+    Parammute,
+    /// DPO: the gold answer against the model's conflicting belief.
+    CDpo,
+    /// DPO: the model's best sample against its worst.
+    Ddr,
 }
 
 /// How the share of active units is taken over a response.
@@ -162,6 +203,19 @@ pub enum Format {
     Adapter,
     /// Stock weights, for transformers, vLLM and llama.cpp's converter
     Merged,
+    /// One file with f16 weights, for llama.cpp and Ollama
+    Gguf,
+    /// The same with 8-bit weights
+    #[serde(rename = "gguf-q8_0")]
+    #[value(name = "gguf-q8_0")]
+    GgufQ8,
+}
+
+impl Format {
+    /// Its place in a run folder.
+    pub fn folder(self) -> &'static str {
+        ["adapter", "merged", "gguf", "gguf-q8_0"][self as usize]
+    }
 }
 
 /// The values that depend on the model and the data.
@@ -194,6 +248,7 @@ impl Recipe {
             ("train.epochs", train.epochs, 1_000_000),
             ("train.schedule_steps", train.schedule_steps, usize::MAX),
             ("train.save_every", Some(train.save_every), usize::MAX),
+            ("train.validate_every", train.validate_every, usize::MAX),
             ("eval.max_new_tokens", Some(eval.max_new_tokens), MAX_NEW_TOKENS),
         ] {
             ensure!(count != Some(0), "`{key}` must be at least 1");
@@ -203,6 +258,9 @@ impl Recipe {
             ("locate.temperature", Some(locate.temperature), true, f64::MAX),
             ("locate.band", Some(locate.band[0]), true, 1.0),
             ("locate.band", Some(locate.band[1]), false, 1.0),
+            ("data.counterfactual", Some(data.counterfactual), true, 1.0),
+            ("loss.dpo_beta", Some(loss.dpo_beta), false, f64::MAX),
+            ("eval.lambda", eval.lambda, true, f64::MAX),
             ("mute.lambda", mute.lambda, true, f64::MAX),
             ("mute.tolerance", Some(mute.tolerance), true, f64::MAX),
             ("lora.alpha", lora.alpha, false, f64::MAX),
@@ -221,6 +279,7 @@ impl Recipe {
             ensure!(number > 0.0 || may_be_zero, "`{key}` must be above 0");
             ensure!(number <= most, "`{key}` must be at most {most}, not {number}");
         }
+        ensure!(eval.noise <= MAX_NOISE, "`eval.noise` must be at most {MAX_NOISE}");
         ensure!(locate.band[0] < locate.band[1], "`locate.band` must give the shallower depth first");
         ensure!(
             loss.alpha + loss.beta > 0.0,
@@ -270,13 +329,29 @@ impl Recipe {
         })
     }
 
+    /// `data.eval = []` switches off all that measures a run.
+    pub fn evaluates(&self) -> bool {
+        self.data.eval.as_ref().is_none_or(|sources| !sources.is_empty())
+    }
+
+    /// This recipe without the keys that only say how a finished run is measured and exported.
+    pub fn for_training(&self) -> Self {
+        let Eval { max_new_tokens, scoring, role, temperature, .. } = self.eval;
+        Self {
+            eval: Eval { max_new_tokens, scoring, role, temperature, ..Eval::default() },
+            export: Export::default(),
+            ..self.clone()
+        }
+    }
+
     /// This recipe with nothing left open.
-    pub fn resolved(&self, scaled: Scaled, muting: &crate::model::muting::Muting) -> Self {
+    pub fn resolved(&self, scaled: Scaled, muting: &Muting) -> Self {
         let Scaled { rank, alpha, batch_size, steps, learning_rate } = scaled;
         let mut recipe = self.clone();
         recipe.mute = Mute {
             layers: Some(muting.layers.clone()),
             count: None,
+            place: Place::Located,
             lambda: Some(muting.lambda),
             ..recipe.mute
         };
@@ -288,3 +363,4 @@ impl Recipe {
 }
 
 pub const MAX_NEW_TOKENS: usize = 32_768;
+pub const MAX_NOISE: usize = 100;

@@ -11,11 +11,15 @@ use super::recipe::Recipe;
 use crate::data::source;
 use crate::files;
 
-pub const SHIPPED: [(&str, &str); 4] = [
+pub const SHIPPED: [(&str, &str); 8] = [
     ("starter", include_str!("../../recipes/starter.toml")),
     ("llama3-8b", include_str!("../../recipes/llama3-8b.toml")),
     ("llama3.2-1b", include_str!("../../recipes/llama3.2-1b.toml")),
     ("qwen2.5-0.5b", include_str!("../../recipes/qwen2.5-0.5b.toml")),
+    ("sft", include_str!("../../recipes/sft.toml")),
+    ("kaft", include_str!("../../recipes/kaft.toml")),
+    ("c-dpo", include_str!("../../recipes/c-dpo.toml")),
+    ("ddr", include_str!("../../recipes/ddr.toml")),
 ];
 
 /// Keys that say the same thing in two ways.
@@ -24,18 +28,22 @@ const EITHER_OR: [[&str; 2]; 2] = [["mute.layers", "mute.count"], ["train.epochs
 /// A recipe's values by their dotted keys.
 type Settings = BTreeMap<String, Value>;
 
+/// The text of the file `name`, or else of the shipped one; `kind` is what errors call it.
+pub(super) fn find(name: &str, kind: &str, shipped: &[(&str, &str)]) -> Result<String> {
+    let file = [name.into(), format!("{name}.toml")].into_iter().find(|file| Path::new(file).is_file());
+    match (&file, shipped.iter().find(|(shipped, _)| *shipped == stem(name) && !name.contains('/'))) {
+        (Some(file), _) => files::read_text(file.as_ref()),
+        (None, Some((_, text))) => Ok(text.to_string()),
+        (None, None) => bail!(
+            "there is no {kind} {name}; give a file or one of {}",
+            shipped.iter().map(|each| each.0).format(", ")
+        ),
+    }
+}
+
 /// `name` is a file or a shipped recipe. Each of `changes` is `KEY=VALUE`.
 pub fn load(name: &str, changes: &[String]) -> Result<Recipe> {
-    let file = [name.into(), format!("{name}.toml")].into_iter().find(|file| Path::new(file).is_file());
-    let shipped = SHIPPED.iter().find(|(shipped, _)| *shipped == stem(name) && !name.contains('/'));
-    let text = match (&file, shipped) {
-        (Some(file), _) => files::read_text(file.as_ref())?,
-        (None, Some((_, text))) => text.to_string(),
-        (None, None) => bail!(
-            "there is no recipe {name}; give a file or one of {}",
-            SHIPPED.iter().map(|each| each.0).format(", ")
-        ),
-    };
+    let text = find(name, "recipe", &SHIPPED)?;
     let read = || {
         let mut settings = Settings::new();
         for (key, value) in flatten(text.parse()?) {
@@ -68,7 +76,7 @@ pub fn differences(old: &Recipe, new: &Recipe) -> Result<Vec<String>> {
     Ok(keys.map(|key| format!("{key}: {} → {}", show(old.get(key)), show(new.get(key)))).collect())
 }
 
-fn flatten(table: Table) -> Settings {
+pub(super) fn flatten(table: Table) -> Settings {
     let entries = |(key, value)| match value {
         Value::Table(table) => {
             flatten(table).into_iter().map(|(inner, value)| (format!("{key}.{inner}"), value)).collect()
@@ -101,7 +109,9 @@ fn apply(settings: &mut Settings, change: &str) -> Result<()> {
 /// Sets a known key. Its paths, which are relative to `folder`, become absolute.
 fn set(settings: &mut Settings, key: &str, mut value: Value, folder: &Path) -> Result<()> {
     check_key(key)?;
-    if ["data.train", "data.eval", "export.formats", "mute.layers"].contains(&key) && !value.is_array() {
+    if ["data.train", "data.eval", "eval.tasks", "export.formats", "mute.layers"].contains(&key)
+        && !value.is_array()
+    {
         value = Value::Array(vec![value]);
     }
     let paths = match &mut value {
@@ -110,9 +120,9 @@ fn set(settings: &mut Settings, key: &str, mut value: Value, folder: &Path) -> R
     };
     for path in paths {
         let Value::String(path) = path else { continue };
-        let joined = folder.join(&path);
+        let joined = folder.join(files::expand_home(path));
         let is_path = match key {
-            "data.train" | "data.eval" | "lora.init" => source::is_path(path),
+            "data.train" | "data.eval" | "eval.tasks" | "lora.init" => source::is_path(path, folder),
             "model" => joined.is_dir(),
             _ => false,
         };
@@ -129,12 +139,14 @@ fn set(settings: &mut Settings, key: &str, mut value: Value, folder: &Path) -> R
 
 pub fn known_keys() -> Vec<String> {
     // JSON keeps the keys that have no value, which TOML drops.
-    let recipe = serde_json::json!(Recipe::default());
-    let keys = |(name, value): (&String, &serde_json::Value)| match value.as_object() {
-        Some(table) => table.keys().map(|key| format!("{name}.{key}")).collect(),
-        None => vec![name.clone()],
-    };
-    recipe.as_object().into_iter().flatten().flat_map(keys).collect()
+    fn keys(value: &serde_json::Value) -> Vec<String> {
+        let of = |(name, value): (&String, &serde_json::Value)| match value.is_object() {
+            true => keys(value).iter().map(|key| format!("{name}.{key}")).collect(),
+            false => vec![name.clone()],
+        };
+        value.as_object().into_iter().flatten().flat_map(of).collect()
+    }
+    keys(&serde_json::json!(Recipe::default()))
 }
 
 fn check_key(key: &str) -> Result<()> {

@@ -2,25 +2,30 @@
 
 use std::collections::HashSet;
 use std::path::Path;
+use std::rc::Rc;
 
 use anyhow::{Context, Result, ensure};
 use itertools::Itertools;
 use rand::seq::SliceRandom;
 use sha2::{Digest, Sha256};
 
-use super::choose;
-use super::evaluate::{self, Method};
+use super::evaluate::Questions;
+use super::evaluate::side_effects::{self, Task};
+use super::locate::choose;
 use crate::data::example::{Encoder, Example};
-use crate::data::prompt::Role;
-use crate::data::row::{Needs, Row};
+use crate::data::prompt::{Method, Role};
+use crate::data::row::{Row, Set};
 use crate::data::score::words;
-use crate::data::source::{self, Set};
-use crate::data::split::hold_out;
+use crate::data::source::{Purpose, Reader};
+use crate::data::split::{hold_out, share};
 use crate::data::statistics::random;
 use crate::data::template::Time;
+use crate::data::{noise, swap::swap_answers};
+use crate::hub::{Commits, Hub};
 use crate::kernels::cpu::Cpu;
 use crate::model::adapter::Adapter;
 use crate::model::files::ModelFiles;
+use crate::model::location::Location;
 use crate::model::muting::Muting;
 use crate::model::peft;
 use crate::progress::note;
@@ -31,16 +36,21 @@ use crate::team;
 pub struct Job {
     pub recipe: Recipe,
     pub started: Time,
+    pub commits: Commits,
     pub scaled: Scaled,
-    pub base: ModelFiles,
+    pub base: Rc<ModelFiles>,
+    rows: Vec<Row>,
     pub examples: Vec<Example>,
-    /// The training rows that locating uses, each with its place in `examples`.
-    pub sample: Vec<(usize, Row)>,
+    /// The places in `examples` of those that locating uses.
+    pub sample: Vec<usize>,
+    pub validation: (Vec<Row>, Vec<Example>),
     pub eval: Vec<Set>,
-    pub eval_prompts: Vec<Vec<u32>>,
+    /// For the base model, which is always asked plainly, and for the tuned one.
+    pub questions: [Questions; 2],
+    pub tasks: Vec<Task>,
     pub init: Option<Adapter<Cpu>>,
     pub counts: Counts,
-    /// Of the training and evaluation rows, as this model tokenises them, and of `init`.
+    /// Of all the rows, as this model tokenises them, and of `init`.
     pub fingerprint: String,
 }
 
@@ -50,51 +60,114 @@ pub struct Counts {
     pub tokens: usize,
     pub cut: usize,
     pub skipped: usize,
+    pub validation_rows: usize,
     pub eval_rows: usize,
     /// Evaluation rows whose question is also trained on.
     pub shared_questions: usize,
 }
 
-impl Job {
-    /// A run that `folder` already holds keeps the date that its prompts were made with.
-    pub fn prepare(recipe: Recipe, folder: &Path) -> Result<Self> {
-        let started =
-            Identity::load_if_present(folder)?.map_or_else(|| chrono::Local::now().into(), |run| run.started);
-        let (started, data) = (team::gather(&started)?[0], &recipe.data);
-        let rows = source::read(&data.train, data.limit, Needs::Prompt)?.into_iter().flat_map(|set| set.rows);
-        let mut rows = rows.take(data.limit.unwrap_or(usize::MAX)).collect_vec();
-        let eval = match &data.eval {
-            Some(sources) => source::read(sources, data.eval_limit, Needs::Prompt)?,
-            None => Vec::from_iter(hold_out(&mut rows, data.eval_limit.unwrap_or(200), recipe.seed)),
+/// All the rows that a recipe names.
+struct Data {
+    train: Vec<Row>,
+    validation: Vec<Row>,
+    eval: Vec<Set>,
+    tasks: Vec<Set>,
+}
+
+impl Data {
+    fn read(recipe: &Recipe, hub: &Hub) -> Result<Self> {
+        let (data, reader) = (&recipe.data, Reader::new(hub, &recipe.data.columns));
+        let rows =
+            reader.read(&data.train, data.limit, Purpose::Training)?.into_iter().flat_map(|set| set.rows);
+        let mut train = rows.take(data.limit.unwrap_or(usize::MAX)).collect_vec();
+        let mut eval = match &data.eval {
+            Some(sources) => reader.read(sources, data.eval_limit, Purpose::Evaluation)?,
+            None => {
+                let count = share(&train, 10, data.eval_limit.unwrap_or(200));
+                Vec::from_iter(hold_out(&mut train, count, "held-out", recipe.seed))
+            }
         };
         if data.eval.is_none() && eval.is_empty() {
             note("Too few rows to hold any out; name files in `data.eval` to compare before and after");
         }
-        let init = recipe.lora.init.as_deref().map(Path::new);
+        eval.iter_mut().try_for_each(|set| noise::surround(set, recipe.eval.noise, recipe.seed))?;
+        let count = data.validation.unwrap_or(if recipe.evaluates() { share(&train, 20, 200) } else { 0 });
+        ensure!(
+            count < train.len(),
+            "`data.validation` would take all {} training rows; lower it",
+            train.len()
+        );
+        let validation =
+            hold_out(&mut train, count, "validation", recipe.seed).map_or(Vec::new(), |set| set.rows);
+        if data.counterfactual > 0.0 {
+            note(format!(
+                "{} training rows have another answer swapped in",
+                swap_answers(&mut train, data.counterfactual, recipe.seed)
+            ));
+        }
+        let built_in = side_effects::BUILT_IN
+            .into_iter()
+            .filter(|_| recipe.evaluates() && recipe.eval.side_effects)
+            .map(Into::into);
+        let mut tasks = reader.read(&built_in.collect_vec(), None, Purpose::SideEffects)?;
+        tasks.extend(reader.read(&recipe.eval.tasks, data.eval_limit, Purpose::SideEffects)?);
+        reader.finish().map(|()| Self { train, validation, eval, tasks })
+    }
+}
+
+impl Job {
+    /// A run that `folder` already holds keeps its commits of the Hub, the date that its prompts were
+    /// made with, and its lack of a validation split.
+    pub fn prepare(mut recipe: Recipe, folder: &Path) -> Result<Self> {
+        let earlier = Identity::of_work_in(folder)?;
+        if earlier.as_ref().is_some_and(|run| run.recipe.data.validation == Some(0)) {
+            recipe.data.validation.get_or_insert(0);
+        }
+        let (started, commits) = earlier
+            .map_or_else(|| (chrono::Local::now().into(), Commits::new()), |run| (run.started, run.commits));
+        let (started, hub) = (team::gather(&started)?[0], Hub::at(commits));
+        let Data { train: mut rows, validation, eval, tasks } = Data::read(&recipe, &hub)?;
+        let init = recipe
+            .lora
+            .init
+            .as_deref()
+            .map(|name| Location::open(name, &hub))
+            .transpose()
+            .context("cannot open `lora.init`")?;
+        let init = init.as_ref().map(|location| location.fetch(&peft::FILES)).transpose()?;
         init.map(peft::Settings::load).transpose()?;
 
-        let mut base = ModelFiles::open(&recipe.model)?;
+        let mut base = ModelFiles::open(Location::open(&recipe.model, &hub)?)?;
         base.chat.set_time(started);
-        Muting { layers: recipe.mute.layers.clone().unwrap_or_default(), lambda: 0.0 }.check(&base.config)?;
+        base.config.check_fork(recipe.mute.layers.is_some())?;
+        Muting::of_ffns(recipe.mute.layers.clone().unwrap_or_default(), 0.0).check(&base.config)?;
         choose::check(&recipe, base.config.layers)?;
         let init = init.map(|folder| starting_adapter(folder, &base)).transpose()?;
-        let limit = data.max_tokens.min(base.config.max_positions);
+        let limit = recipe.data.max_tokens.min(base.config.max_positions);
         let encoder = |role| Encoder { chat: &base.chat, prompt: &recipe.prompt, role };
         let examples = encoder(Role::User).examples(&rows, limit)?;
-        // Made now, so that a bad row does not come to light only after training.
-        let eval_prompts = evaluate::prompts(
-            encoder(recipe.eval.role),
-            &base.config,
-            &eval,
-            Method::Vanilla,
-            recipe.eval.max_new_tokens,
-        )?;
         ensure!(
             !examples.is_empty(),
             "none of the {} training rows is usable: each has a blank answer, or a question and answer that leave \
              no room for its context in {limit} tokens; raise `data.max_tokens`",
             rows.len()
         );
+        // Made now, so that a bad row does not come to light only after training.
+        let validating = encoder(Role::User).examples(&validation, limit)?;
+        let questions = |method| {
+            let mut questions = Questions::new(
+                encoder(recipe.eval.role),
+                &base.config,
+                &eval,
+                method,
+                recipe.eval.max_new_tokens,
+            )?;
+            (questions.rule.temperatures, questions.rule.seed) =
+                (vec![recipe.eval.temperature], if recipe.eval.temperature > 0.0 { recipe.seed } else { 0 });
+            anyhow::Ok(questions)
+        };
+        let questions = [questions(Method::Vanilla)?, questions(recipe.eval.method)?];
+        let tasks = tasks.into_iter().map(|set| Task::new(set, &base)).try_collect()?;
         let scaled = recipe.scale(
             &base.config,
             examples.len(),
@@ -103,11 +176,7 @@ impl Job {
 
         let mut sample = (0..examples.len()).collect_vec();
         sample.shuffle(&mut random(recipe.seed, "locating sample"));
-        let sample = sample
-            .into_iter()
-            .take(recipe.locate.rows)
-            .map(|index| (index, rows[examples[index].row].clone()))
-            .collect_vec();
+        sample.truncate(recipe.locate.rows);
         let eval_rows = eval.iter().flat_map(|set| &set.rows);
         let asked: HashSet<_> = examples.iter().map(|example| words(&rows[example.row].question)).collect();
         let counts = Counts {
@@ -120,39 +189,53 @@ impl Job {
                 .sum(),
             cut: examples.iter().filter(|example| example.with_context.is_cut).count(),
             skipped: rows.len() - examples.len(),
+            validation_rows: validating.len(),
             eval_rows: eval_rows.clone().count(),
             shared_questions: eval_rows.clone().filter(|row| asked.contains(&words(&row.question))).count(),
         };
         counts.tell(limit);
         let tokens =
             examples.iter().flat_map(|each| [&each.with_context.tokens, &each.closed_book, &each.answer]);
-        let fingerprint = fingerprint(
-            tokens.chain([&base.chat.stops]),
-            sample.iter().map(|(_, row)| row).chain(eval_rows),
-            init.as_ref(),
-        );
+        let whole =
+            sample.iter().map(|&index| &rows[examples[index].row]).chain(eval_rows).chain(&validation);
+        let fingerprint = fingerprint(tokens.chain([&base.chat.stops]), whole, init.as_ref());
+        // From here on, the tokens stand for a training row's context.
+        rows.iter_mut().for_each(|row| (row.context, row.fields) = Default::default());
+        let (commits, base, validation) = (hub.commits(), base.into(), (validation, validating));
         Ok(Self {
             recipe,
             started,
+            commits,
             scaled,
             base,
+            rows,
             examples,
             sample,
+            validation,
             eval,
-            eval_prompts,
+            questions,
+            tasks,
             init,
             counts,
             fingerprint,
         })
     }
+
+    /// The row that an example was made from, without its context.
+    pub fn row(&self, example: usize) -> &Row {
+        &self.rows[self.examples[example].row]
+    }
 }
 
 impl Counts {
     fn tell(&self, limit: usize) {
-        let Self { rows, tokens, cut, skipped, eval_rows, shared_questions } = self;
+        let Self { rows, tokens, cut, skipped, validation_rows, eval_rows, shared_questions } = self;
         note(format!(
             "Training data: {rows} rows, {tokens} tokens; {cut} contexts cut to fit {limit} tokens, {skipped} rows skipped"
         ));
+        if *validation_rows > 0 {
+            note(format!("Validation data: {validation_rows} rows, whose contexts are not trained on"));
+        }
         if *eval_rows > 0 {
             note(format!(
                 "Evaluation data: {eval_rows} rows; {shared_questions} ask a question that training also asks"

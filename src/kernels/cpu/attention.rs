@@ -93,6 +93,13 @@ impl<'a> Task<'a> {
         block.keys - block.tokens.len() + query / self.group() + 1
     }
 
+    /// A query's scores, with no weight for the keys beyond its window.
+    #[inline(always)]
+    fn masked<'b>(&self, scores: &'b mut [f32], visible: usize) -> &'b mut [f32] {
+        scores[..visible.saturating_sub(self.heads.window)].fill(f32::NEG_INFINITY);
+        padded(scores, visible, f32::NEG_INFINITY)
+    }
+
     /// A block's queries, or their gradients, from `x`, where the task's tokens start at row `first`.
     fn stack<'b, E: Operand>(
         &self,
@@ -177,7 +184,7 @@ pub fn forward<E: Operand>(qkv: Matrix, memory: Matrix, heads: Heads, spans: &[S
                 vectorised! {
                     for (query, scores, weights) in izip!(0.., scores.chunks_mut(block.stride), weights.chunks_mut(block.stride)) {
                         let visible = task.visible(&block, query);
-                        let scores = padded(scores, visible, f32::NEG_INFINITY);
+                        let scores = task.masked(scores, visible);
                         let (total, _) = exponentiate(scores, task.scale());
                         store_masked(scores, visible, 1.0 / total, weights);
                     }
@@ -245,7 +252,7 @@ fn task_backward<E: Operand>(task: &Task, qkv: View, dy: View, dq: &Output<E>) -
             vectorised! {
                 for query in 0..queries.rows {
                     let (start, visible) = (query * block.stride, task.visible(&block, query));
-                    let scores = padded(&mut scores[start..], visible, f32::NEG_INFINITY);
+                    let scores = task.masked(&mut scores[start..], visible);
                     let dweights = padded(&mut dweights[start..], visible, 0.0);
                     let (total, _) = exponentiate(scores, task.scale());
                     let mean = dot(scores, dweights) / total;

@@ -99,6 +99,10 @@ impl Kernels for Cpu {
         with_operand!(x.dtype(), linear::backward(linear, trace, x, dy, want_dx))
     }
 
+    fn norm_heads(qkv: Matrix, heads: Heads, weights: &Matrix, epsilon: f32, dy: Option<Matrix>) -> Matrix {
+        with_operand!(qkv.dtype(), rowwise::norm_heads(qkv, heads, weights, epsilon, dy))
+    }
+
     fn rotate(qkv: Matrix, heads: Heads, rotation: &Rotation<Cpu>) -> Matrix {
         with_operand!(qkv.dtype(), rowwise::rotate(qkv, heads, rotation))
     }

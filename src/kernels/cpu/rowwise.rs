@@ -3,7 +3,7 @@
 use itertools::izip;
 
 use super::isa::vectorised;
-use super::math::{Operand, dot, sigmoid};
+use super::math::{Operand, convert, dot, sigmoid};
 use super::view::{Dense, by_rows};
 use super::{Cpu, Matrix, Vector};
 use crate::kernels::{Heads, Rotation};
@@ -13,34 +13,64 @@ fn inverse_rms(x: &[f32], epsilon: f32) -> f32 {
     1.0 / (dot(x, x) / x.len() as f32 + epsilon).sqrt()
 }
 
+#[inline(always)]
+fn normalise<E: Operand>(x: &[f32], weight: &[f32], epsilon: f32, y: &mut [E]) {
+    let scale = inverse_rms(x, epsilon);
+    for (y, x, weight) in izip!(y, x, weight) {
+        *y = E::narrow(x * scale * weight);
+    }
+}
+
+#[inline(always)]
+fn normalise_backward<E: Operand>(x: &[f32], weight: &[f32], epsilon: f32, dy: &[E], dx: &mut [f32]) {
+    let scale = inverse_rms(x, epsilon);
+    for (dx, dy, weight) in izip!(&mut *dx, dy, weight) {
+        *dx = dy.widen() * weight;
+    }
+    let along = dot(dx, x) * scale * scale / x.len() as f32;
+    for (dx, x) in izip!(dx, x) {
+        *dx = (*dx - x * along) * scale;
+    }
+}
+
 pub fn norm<E: Operand>(x: Matrix, weight: &Vector, epsilon: f32) -> Matrix {
     let (x, weight) = (Dense::new(x), Dense::of(weight));
-    let (x, weight) = (x.view(), weight.values::<f32>());
-    by_rows::<E>(x.rows, x.columns, |row, y| {
-        vectorised! {
-            let x = x.row::<f32>(row);
-            let scale = inverse_rms(x, epsilon);
-            for (y, x, weight) in izip!(y, x, weight) {
-                *y = E::narrow(x * scale * weight);
-            }
-        }
-    })
-    .into_matrix()
+    let (x, weight) = (x.view(), weight.values());
+    by_rows::<E>(x.rows, x.columns, |row, y| vectorised!(normalise(x.row(row), weight, epsilon, y)))
+        .into_matrix()
 }
 
 pub fn norm_backward<E: Operand>(x: Matrix, weight: &Vector, epsilon: f32, dy: Matrix) -> Matrix {
     let (x, weight, dy) = (Dense::new(x), Dense::of(weight), Dense::new(dy));
-    let (x, weight, dy) = (x.view(), weight.values::<f32>(), dy.view());
-    by_rows::<f32>(x.rows, x.columns, |row, dx| {
+    let (x, weight, dy) = (x.view(), weight.values(), dy.view());
+    by_rows(x.rows, x.columns, |row, dx| {
+        vectorised!(normalise_backward::<E>(x.row(row), weight, epsilon, dy.row(row), dx))
+    })
+    .into_matrix()
+}
+
+pub fn norm_heads<E: Operand>(
+    qkv: Matrix,
+    heads: Heads,
+    weights: &Matrix,
+    epsilon: f32,
+    dy: Option<Matrix>,
+) -> Matrix {
+    let (qkv, weights, dy) = (Dense::new(qkv), Dense::of(weights), dy.map(Dense::new));
+    let (qkv, weights, dy) = (qkv.view(), weights.view(), dy.as_ref().map(Dense::view));
+    by_rows::<E>(qkv.rows, qkv.columns, |row, y| {
         vectorised! {
-            let x = x.row::<f32>(row);
-            let scale = inverse_rms(x, epsilon);
-            for (dx, dy, weight) in izip!(&mut *dx, dy.row::<E>(row), weight) {
-                *dx = dy.widen() * weight;
-            }
-            let along = dot(dx, x) * scale * scale / x.len() as f32;
-            for (dx, x) in izip!(dx, x) {
-                *dx = (*dx - x * along) * scale;
+            dy.unwrap_or(qkv).read_row(row, y);
+            let (mut x, mut dx) = (vec![0.0; qkv.columns], vec![0.0; heads.size]);
+            qkv.read_row(row, &mut x);
+            for (head, x, y) in izip!(0..heads.query + heads.key_value, x.chunks(heads.size), y.chunks_mut(heads.size)) {
+                let weight = weights.row(usize::from(head >= heads.query));
+                if dy.is_some() {
+                    normalise_backward(x, weight, epsilon, y, &mut dx);
+                    convert(&dx, y);
+                } else {
+                    normalise(x, weight, epsilon, y);
+                }
             }
         }
     })

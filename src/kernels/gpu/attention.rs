@@ -142,8 +142,11 @@ fn attend<E: Float>(
             sync_cube();
             if unit < side {
                 let before = top;
-                for key in first..usize::min(queries.sees(unit), first + side) {
-                    top = f32::max(top, scores.get(unit, key - first) * scale);
+                for key in 0..side {
+                    top = f32::max(
+                        top,
+                        select(queries.attends(unit, first + key), scores.get(unit, key) * scale, top),
+                    );
                 }
                 tops[unit] = top;
                 factors[unit] = f32::exp(f32::max(before - top, -80.0));
@@ -154,7 +157,7 @@ fn attend<E: Float>(
                 weights.set(
                     at / side,
                     at % side,
-                    select(first + at % side < queries.sees(at / side), weight, 0.0),
+                    select(queries.attends(at / side, first + at % side), weight, 0.0),
                 );
             }
             scale_rows(&mut results, &factors, shape);
@@ -283,7 +286,7 @@ impl<E: Float> Meeting<E> {
             let (query, key) = (at / side, at % side);
             let mut weight = 0.0f32;
             let mut dscore = 0.0f32;
-            if place < queries.sees(query) {
+            if queries.attends(query, place) {
                 let (row, own_head) = queries.place(query, self.memory.head, true);
                 let summary = 2 * (row * comptime!(self.shape.heads * self.shape.group) + own_head);
                 weight = f32::exp(self.scores.get(query, key) * scale - summaries[summary]);

@@ -83,6 +83,16 @@ impl<R: CubeRuntime, T: BoolElement> Kernels for Gpu<R, T> {
         linear::backward(linear, trace, x, dy, want_dx)
     }
 
+    fn norm_heads(
+        qkv: Matrix<Self>,
+        heads: Heads,
+        weights: &Matrix<Self>,
+        epsilon: f32,
+        dy: Option<Matrix<Self>>,
+    ) -> Matrix<Self> {
+        matrix(rowwise::norm_heads(raw(qkv), heads, raw(weights.clone()), epsilon, dy.map(raw)))
+    }
+
     fn rotate(qkv: Matrix<Self>, heads: Heads, rotation: &Rotation<Self>) -> Matrix<Self> {
         matrix(rowwise::rotate(raw(qkv), heads, raw(rotation.cos.clone()), raw(rotation.sin.clone())))
     }

@@ -17,6 +17,7 @@ pub struct Shape {
     pub heads: usize,
     pub group: usize,
     pub size: usize,
+    pub window: usize,
     /// A head's columns in a tile. Those past its size hold zeros.
     pub columns: usize,
     /// The queries of a tile, and also its keys.
@@ -34,6 +35,7 @@ impl Shape {
                 heads: heads.key_value,
                 group: heads.query / heads.key_value,
                 size: heads.size,
+                window: heads.window.min(1 << 29),
                 columns,
                 side,
                 on_cores,
@@ -70,6 +72,8 @@ pub struct Queries {
     pub keys: usize,
     #[cube(comptime)]
     group: usize,
+    #[cube(comptime)]
+    window: usize,
 }
 
 const FIELDS: usize = 6;
@@ -86,6 +90,7 @@ impl Queries {
             end: table[at + 4] as usize,
             keys: table[at + 5] as usize,
             group: comptime!(shape.group),
+            window: comptime!(shape.window),
         }
     }
 
@@ -96,6 +101,11 @@ impl Queries {
     /// How many keys a query sees: none, if the tile has no such query.
     pub fn sees(&self, query: usize) -> usize {
         select(query < self.count(), self.visible + (self.first + query) / self.group, 0)
+    }
+
+    /// Whether a query attends to the key at this place among its span's.
+    pub fn attends(&self, query: usize, place: usize) -> bool {
+        place < self.sees(query) && place + self.window >= self.sees(query)
     }
 
     /// Which of its row's heads a query is, and that row: in the batch, or in the output.

@@ -112,6 +112,73 @@ pub fn norm_backward<R: CubeRuntime>(
     dx
 }
 
+/// A unit has one head. `given` is `x` itself, or with `is_backward` the gradient of the result.
+#[cube(launch)]
+fn norm_each_head<E: Float, N: Size>(
+    x: &Array<Vector<E, N>>,
+    given: &Array<Vector<E, N>>,
+    weights: &Array<Vector<f32, N>>,
+    y: &mut Array<Vector<E, N>>,
+    epsilon: f32,
+    #[comptime] heads: (usize, usize, usize),
+    #[comptime] is_backward: bool,
+    #[define(E)] _dtype: StorageType,
+) {
+    let (query, key_value, size) = comptime!((heads.0, heads.1, heads.2));
+    let (start, head) = (ABSOLUTE_POS * size, ABSOLUTE_POS % comptime!(query + 2 * key_value));
+    if start < y.len() {
+        let weight = select(head < query, 0usize, size);
+        let mut squares = Vector::<f32, N>::new(0.0);
+        let mut dot = Vector::<f32, N>::new(0.0);
+        for column in 0..size {
+            let value = wide(x[start + column]);
+            squares += value * value;
+            dot += wide(given[start + column]) * weights[weight + column] * value;
+        }
+        let count = comptime!((size * squares.size()) as f32);
+        let scale = 1.0 / f32::sqrt(sum_of_lanes(squares) / count + epsilon);
+        let along = Vector::new(select(is_backward, sum_of_lanes(dot) * scale * scale / count, 0.0));
+        for at in start..start + size {
+            if head < comptime!(query + key_value) {
+                y[at] = Vector::cast_from(
+                    (wide(given[at]) * weights[weight + at - start] - wide(x[at]) * along)
+                        * Vector::new(scale),
+                );
+            } else {
+                y[at] = given[at];
+            }
+        }
+    }
+}
+
+pub fn norm_heads<R: CubeRuntime>(
+    x: CubeTensor<R>,
+    heads: Heads,
+    weights: CubeTensor<R>,
+    epsilon: f32,
+    dy: Option<CubeTensor<R>>,
+) -> CubeTensor<R> {
+    let (y, lanes, given) =
+        (empty(&x, dims(&x), x.dtype), lanes(heads.size), array(dy.as_ref().unwrap_or(&x)));
+    let (grid, sizes) =
+        (units(&x, x.meta.num_elements() / heads.size), (heads.query, heads.key_value, heads.size / lanes));
+    norm_each_head::launch(
+        &x.client,
+        grid,
+        cube(),
+        lanes,
+        array(&x),
+        given,
+        array(&weights),
+        array(&y),
+        epsilon,
+        sizes,
+        dy.is_some(),
+        x.dtype.into(),
+    );
+    y
+}
+
 #[cube(launch)]
 fn rotate_rows<E: Float, N: Size>(
     x: &Array<Vector<E, N>>,
@@ -197,8 +264,8 @@ pub fn store<R: CubeRuntime>(cache: CubeTensor<R>, first: usize, qkv: CubeTensor
 
 #[cube]
 fn sigmoid<N: Size>(x: Vector<f32, N>) -> Vector<f32, N> {
-    // Shaders need not handle infinities.
-    Vector::new(1.0) / (Vector::new(1.0) + Vector::exp(min(-x, Vector::new(80.0))))
+    // Shaders need not handle infinities, and CUDA's vectors have no negation.
+    Vector::new(1.0) / (Vector::new(1.0) + Vector::exp(min(Vector::new(0.0) - x, Vector::new(80.0))))
 }
 
 #[cube(launch)]

@@ -1,4 +1,4 @@
-//! Stage 3: which layers to mute and how far, without wrecking the model.
+//! Which layers to mute and how far, without wrecking the model.
 //!
 //! The *damage* of a muting is how much it raises the NLL of the model's own greedy answers to
 //! training rows with their context. The NLL of gold answers would mostly measure their terse form.
@@ -7,17 +7,20 @@ use std::ops::Range;
 
 use anyhow::{Result, ensure};
 use itertools::Itertools;
+use rand::seq::IteratorRandom;
 use serde::{Deserialize, Serialize};
 
-use super::job::Job;
 use crate::data::example::Exchange;
+use crate::data::statistics::random;
 use crate::kernels::Kernels;
 use crate::model::decoder::Decoder;
-use crate::model::generate::{Generation, Sampling};
 use crate::model::muting::Muting;
 use crate::model::responses::{Reader, Reading, Responses};
+use crate::model::rule;
 use crate::progress::{self, note};
-use crate::run::recipe::{Recipe, Rule};
+use crate::run::recipe::{Place, Recipe, Rule};
+use crate::stages::job::Job;
+use crate::stages::workshop::Respondent;
 use crate::team;
 
 /// The rows that damage is measured on.
@@ -67,27 +70,57 @@ pub fn check(recipe: &Recipe, layers: usize) -> Result<()> {
     Ok(())
 }
 
+pub fn needs_gaps(recipe: &Recipe) -> bool {
+    recipe.mute.layers.is_none() && given(recipe).is_none()
+}
+
 /// The choice where the recipe leaves nothing open, which needs no model.
-pub fn given(recipe: &Recipe) -> Option<Choice> {
+fn given(recipe: &Recipe) -> Option<Choice> {
     let layers = recipe.mute.layers.clone().or((recipe.mute.count == Some(0)).then(Vec::new))?;
     let lambda = recipe.mute.lambda.or(layers.is_empty().then_some(1.0))?;
     let reason = "the recipe says so".into();
     Some(Choice {
         candidates: layers.clone(),
-        muting: Muting { layers, lambda },
+        muting: Muting::of_ffns(layers, lambda),
         reason,
         passed_over: Vec::new(),
     })
 }
 
-/// `gap` may be empty if the recipe gives the layers.
-pub fn choose<B: Kernels>(job: &Job, decoder: &Decoder<B>, gap: &[f64]) -> Result<Choice> {
-    if let Some(choice) = given(&job.recipe) {
-        return Ok(choice);
-    }
+/// `gap` may be empty if the recipe gives the layers. N and λ are chosen for FFNs where they were
+/// located, whatever the recipe's part and place, so that an ablation changes one thing.
+pub fn choose<B: Kernels>(job: &Job, base: &Respondent<B>, gap: &[f64]) -> Result<Choice> {
+    let Recipe { mute, locate, eval, seed, .. } = &job.recipe;
+    let measured = || {
+        let prompts =
+            job.sample.iter().take(ROWS).map(|&index| job.examples[index].open().prompt).collect_vec();
+        let own = base.tokens(&prompts, &rule::Rule::default(), eval.max_new_tokens, "Answering unmuted")?;
+        let own =
+            own.into_iter().map(|tokens| job.base.chat.closed(tokens, eval.max_new_tokens)).collect_vec();
+        let exchanges =
+            prompts.iter().zip(&own).map(|(prompt, response)| Exchange { prompt, response }).collect_vec();
+        let inputs = (&exchanges, gap, locate, &mute.layers, mute.count, mute.lambda, mute.tolerance);
+        base.remember("choice", inputs, |decoder| measure(job, decoder, &exchanges, gap))
+    };
+    let mut choice = given(&job.recipe).map_or_else(measured, Ok)?;
+    let (all, count) = (job.base.config.layers, choice.muting.layers.len());
+    choice.muting.part = mute.part;
+    choice.muting.layers = match mute.place {
+        Place::Located => return Ok(choice),
+        Place::Bottom => (0..count).collect(),
+        Place::Middle => ((all - count) / 2..).take(count).collect(),
+        Place::Random => {
+            (0..all).sample(&mut random(*seed, "muted layers"), count).into_iter().sorted().collect()
+        }
+    };
+    Ok(Choice { reason: "`mute.place` puts as many layers there as were located".into(), ..choice })
+}
+
+/// `own` are the model's answers that damage is measured on.
+fn measure<B: Kernels>(job: &Job, decoder: &Decoder<B>, own: &[Exchange], gap: &[f64]) -> Result<Choice> {
     let (settings, band) = (&job.recipe.mute, band(&job.recipe, decoder.config.layers));
     let first = settings.layers.iter().flatten().copied().min().unwrap_or(band.start);
-    let gauge = Gauge::new(job, decoder, first)?;
+    let gauge = Gauge::new(decoder, own, first);
     let (ranked, passed_over) = match &settings.layers {
         Some(layers) => (layers.clone(), Vec::new()),
         // The paper mutes a quarter of the layers.
@@ -112,7 +145,7 @@ pub fn choose<B: Kernels>(job: &Job, decoder: &Decoder<B>, gap: &[f64]) -> Resul
         (0..ranked.len()).rev().filter(|_| count_is_open).map(|count| (count, lambdas[lambdas.len() - 1]));
     let ladder = lambdas.iter().map(|&lambda| (ranked.len(), lambda)).chain(fewer);
     let ladder = ladder
-        .map(|(count, lambda)| Muting { layers: ranked[..count].iter().copied().sorted().collect(), lambda })
+        .map(|(count, lambda)| Muting::of_ffns(ranked[..count].iter().copied().sorted().collect(), lambda))
         .collect_vec();
 
     let mut damages = std::collections::HashMap::new();
@@ -145,7 +178,7 @@ fn screen<B: Kernels>(
     let task = progress::task("Trying layers", count, "layers");
     let mut passed_over = Vec::new();
     let is_safe = |&layer: &usize| {
-        let alone = Muting { layers: vec![layer], lambda: recipe.mute.lambda.unwrap_or(0.0) };
+        let alone = Muting::of_ffns(vec![layer], recipe.mute.lambda.unwrap_or(0.0));
         let damage = if recipe.locate.rule == Rule::Safe { gauge.damage(&alone) } else { 0.0 };
         if damage > WRECKED {
             note(format!(
@@ -173,35 +206,17 @@ struct Gauge<'a, B: Kernels> {
 
 impl<'a, B: Kernels> Gauge<'a, B> {
     /// For mutings of layers from `first` on.
-    fn new(job: &Job, decoder: &'a Decoder<B>, first: usize) -> Result<Self> {
-        let prompts =
-            job.sample.iter().take(ROWS).map(|(index, _)| job.examples[*index].open().prompt).collect_vec();
-        let (chat, max_new_tokens) = (&job.base.chat, job.recipe.eval.max_new_tokens);
-        let task = progress::task("Answering unmuted", prompts.len(), "answers");
-        let mut own = Generation { max_new_tokens, stops: &chat.stops, task: &*task }.run(
-            decoder,
-            &prompts,
-            &Sampling::default(),
-        )?;
-        own.iter_mut()
-            .filter(|tokens| tokens.len() < max_new_tokens)
-            .for_each(|tokens| tokens.push(chat.closing));
-        let exchanges =
-            prompts.iter().zip(&own).map(|(prompt, response)| Exchange { prompt, response }).collect_vec();
-        let batches = Responses::batches(decoder, &exchanges, Reading::Before);
-        let readers = batches.map(|(_, responses)| Reader::new(decoder, responses, first)).collect_vec();
-        Ok(Self {
-            decoder,
-            unmuted: team::total(readers.iter().map(|reader| reader.total_nll(decoder)).sum()),
-            readers,
-            rows: own.len(),
-        })
+    fn new(decoder: &'a Decoder<B>, own: &[Exchange], first: usize) -> Self {
+        let readers = Responses::batches(decoder, own, Reading::Before)
+            .map(|(_, responses)| Reader::new(decoder, responses, first));
+        let gauge = Self { decoder, readers: readers.collect(), rows: own.len(), unmuted: 0.0 };
+        Self { unmuted: gauge.damage(&Muting::default()), ..gauge }
     }
 
     fn damage(&self, muting: &Muting) -> f64 {
         let muted = self.decoder.muted(muting);
-        let rise =
-            team::total(self.readers.iter().map(|reader| reader.total_nll(&muted)).sum()) - self.unmuted;
-        if rise.is_nan() { f64::INFINITY } else { rise / self.rows as f64 }
+        let nll =
+            team::total(self.readers.iter().flat_map(|reader| reader.nll(&muted)).sum()) / self.rows as f64;
+        if nll.is_nan() { f64::INFINITY } else { nll - self.unmuted }
     }
 }

@@ -6,8 +6,7 @@ use std::ops::Range;
 use burn::tensor::TensorData;
 use itertools::Itertools;
 
-use super::loss::Loss;
-use crate::data::example::Example;
+use super::loss::{Loss, TERMS};
 use crate::data::forest::{groups, shared_length};
 use crate::kernels::autodiff::{Var, constant};
 use crate::kernels::{Kernels, Matrix};
@@ -28,24 +27,27 @@ type Sums<B> = BTreeMap<((usize, Site), usize), Matrix<B>>;
 
 pub fn gradient<B: Kernels, L: Loss>(
     decoder: &Decoder<B>,
-    batch: &[&Example],
+    batch: &[usize],
     loss: &L,
     progress: f64,
     division: &Division,
 ) -> Gradient<B> {
-    let rows = batch.iter().map(|example| loss.exchanges(example)).collect_vec();
+    let rows = batch.iter().map(|&row| loss.exchanges(row)).collect_vec();
     let prompts = rows.iter().map(|exchanges| exchanges[0].prompt).collect_vec();
     let besides_prompt = |row: usize| {
         rows[row].iter().map(|each| each.tokens() - shared_length(each.prompt, prompts[row])).sum()
     };
     let device = &decoder.engine.device;
-    let (mut sums, mut terms) = (Sums::new(), Matrix::<B>::zeros([1, L::TERMS.len()], device));
+    let (mut sums, mut terms) = (Sums::new(), Matrix::<B>::zeros([1, TERMS.len()], device));
     for group in groups(&prompts, besides_prompt, division.pass_tokens) {
         let exchanges = group.iter().flat_map(|&row| &rows[row]).copied().collect_vec();
         let responses = Responses::new(&exchanges, Reading::Before, device);
         backpropagate(decoder, &responses, &division.stretches, &mut sums, |nll| {
-            let share = loss.terms(nll.reshape([group.len(), rows[0].len()]), progress).sum_dim(0)
-                / batch.len() as f64;
+            let own = group.iter().map(|&place| batch[place]).collect_vec();
+            let share =
+                Var::cat(loss.terms(nll.reshape([group.len(), rows[0].len()]), &own, progress).into(), 1)
+                    .sum_dim(0)
+                    / batch.len() as f64;
             terms = terms.clone() + share.clone().inner();
             share.narrow(1, 0, 1)
         });

@@ -1,4 +1,8 @@
-//! Stage 2: which layers' FFNs are more active on unfaithful responses?
+//! Which layers' FFNs are more active on unfaithful responses?
+
+pub mod choose;
+mod label;
+pub mod saliency;
 
 use std::time::Instant;
 
@@ -7,9 +11,10 @@ use burn::tensor::{Tensor, activation::silu};
 use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
-use super::choose::{Choice, choose};
+use self::choose::{Choice, choose};
+use self::label::label;
 use super::job::Job;
-use super::label::label;
+use super::workshop::Respondent;
 use crate::data::example::Exchange;
 use crate::data::statistics::{RESAMPLES, interval, mean, pearson, random, resample};
 use crate::kernels::{Kernels, Matrix};
@@ -50,8 +55,8 @@ pub struct Evidence {
     pub seconds: f64,
 }
 
-pub fn locate<B: Kernels>(job: &Job, decoder: &Decoder<B>) -> Result<Located> {
-    let labels = label(job, decoder)?.into_iter().sorted_by_key(|(_, label)| label.is_faithful).collect_vec();
+pub fn locate<B: Kernels>(job: &Job, base: &Respondent<B>) -> Result<Located> {
+    let labels = label(job, base)?.into_iter().sorted_by_key(|(_, label)| label.is_faithful).collect_vec();
     let split = labels.partition_point(|(_, label)| !label.is_faithful);
     ensure!(
         split.min(labels.len() - split) >= FEWEST_OF_A_LABEL,
@@ -67,12 +72,14 @@ pub fn locate<B: Kernels>(job: &Job, decoder: &Decoder<B>) -> Result<Located> {
         .map(|((example, _), response)| Exchange { response, ..job.examples[*example].open() });
     let exchanges = exchanges.collect_vec();
 
-    let started = Instant::now();
-    let ratios = activation_ratios(decoder, &exchanges, job.recipe.locate.ratio)?;
-    let seconds = started.elapsed().as_secs_f64();
+    let ratio = job.recipe.locate.ratio;
+    let (ratios, seconds) = base.remember("ratios", (&exchanges, ratio), |decoder| {
+        let started = Instant::now();
+        Ok((activation_ratios(decoder, &exchanges, ratio)?, started.elapsed().as_secs_f64()))
+    })?;
     let (unfaithful, faithful) = ratios.split_at(split);
     let gap = gaps(&unfaithful.iter().collect_vec(), &faithful.iter().collect_vec());
-    let choice = choose(job, decoder, &gap)?;
+    let choice = choose(job, base, &gap)?;
 
     let mut random = random(job.recipe.seed, "gap resamples");
     let resampled = (0..RESAMPLES)
@@ -85,7 +92,11 @@ pub fn locate<B: Kernels>(job: &Job, decoder: &Decoder<B>) -> Result<Located> {
         .clone()
         .map(|layer| pearson(&ratios.iter().map(|row| row[layer]).collect_vec(), &is_unfaithful));
     let (pearson_r, p_value) = correlations.map(Option::unzip).unzip();
-    let [unfaithful_nll, unfaithful_nll_muted] = causal_check(decoder, &exchanges[..split], &choice.muting);
+    let tried = Muting::of_ffns(choice.muting.layers.clone(), choice.muting.lambda);
+    let [unfaithful_nll, unfaithful_nll_muted] =
+        base.remember("causal", (&exchanges[..split], &tried), |decoder| {
+            Ok(causal_check(decoder, &exchanges[..split], &tried))
+        })?;
     let evidence = Evidence {
         gap_interval: layers.clone().map(|layer| interval(resampled.iter().map(|gap| gap[layer]))).collect(),
         chosen_share: layers
@@ -145,7 +156,8 @@ fn causal_check<B: Kernels>(decoder: &Decoder<B>, exchanges: &[Exchange], muting
     let (first, mut sums) = (muting.layers.iter().copied().min().unwrap_or(0), [0.0; 2]);
     for (group, responses) in Responses::batches(decoder, exchanges, Reading::Before) {
         let reader = Reader::new(decoder, responses, first);
-        sums = [sums[0] + reader.total_nll(decoder), sums[1] + reader.total_nll(&decoder.muted(muting))];
+        let total = |decoder: &Decoder<B>| reader.nll(decoder).iter().sum::<f64>();
+        sums = [sums[0] + total(decoder), sums[1] + total(&decoder.muted(muting))];
         task.advance(group.len() as u64);
     }
     sums.map(|sum| team::total(sum) / exchanges.len() as f64)
