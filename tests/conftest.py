@@ -72,6 +72,8 @@ class Product:
             "train.batch_size": 4,
             "train.steps": 3,
             "train.learning_rate": 0.01,
+            "eval.side_effects": False,
+            "eval.elicit": False,
             "export.formats": [],
         } | (settings or {})
         path = self.fresh("recipe").with_suffix(".toml")

@@ -42,10 +42,19 @@ def tokenizer_of(model):
     return AutoTokenizer.from_pretrained(model)
 
 
+def prompt(row, with_context=True):
+    return (row["context"] + "\n" if with_context else "") + f"Q: {row['question']}\nA: "
+
+
 def prompt_ids(tokenizer, row, with_context=True):
-    if tokenizer.chat_template:
-        return peer_module.prompt_ids(tokenizer, row, with_context)
-    return tokenizer.encode((row["context"] + "\n" if with_context else "") + f"Q: {row['question']}\nA: ")
+    text = prompt(row, with_context)
+    if not tokenizer.chat_template:
+        return tokenizer.encode(text)
+    turn = [{"role": "user", "content": text}]
+    chat = tokenizer.apply_chat_template(
+        turn, tokenize=False, add_generation_prompt=True, enable_thinking=False
+    )
+    return tokenizer.encode(chat, add_special_tokens=False)
 
 
 @torch.no_grad()
@@ -58,17 +67,19 @@ def logits_error(model, inspected):
     return float(torch.stack(errors).max())
 
 
+def nll(model, tokenizer, row, with_context=True):
+    asked, answer = (
+        prompt_ids(tokenizer, row, with_context),
+        peer_module.answer_ids(tokenizer, row["answers"][0]),
+    )
+    return model(torch.tensor([asked + answer]), labels=torch.tensor([[-100] * len(asked) + answer])).loss
+
+
 def loss(model, tokenizer, rows):
     """ParamMute's loss at α = β = 0.5 and γ = 1."""
-
-    def nll(row, with_context):
-        prompt = prompt_ids(tokenizer, row, with_context)
-        answer = peer_module.answer_ids(tokenizer, row["answers"][0])
-        return model(
-            torch.tensor([prompt + answer]), labels=torch.tensor([[-100] * len(prompt) + answer])
-        ).loss
-
-    kat, closed = (torch.stack([nll(row, with_context) for row in rows]) for with_context in (True, False))
+    kat, closed = (
+        torch.stack([nll(model, tokenizer, row, given) for row in rows]) for given in (True, False)
+    )
     return (0.5 * kat + 0.5 * torch.relu(1 + kat - closed)).mean()
 
 

@@ -92,6 +92,6 @@ def test_a_cached_hub_data_set_is_read_whole_or_by_file(pm, model):
     for name, count in [("a.jsonl", 2), ("test/b.jsonl", 3), ("README.md", 4)]:
         shutil.copy(pm.rows(ROWS[:count]), repository / "snapshots/abc" / name)
     pm.env = {"HF_HUB_CACHE": str(repository.parent), "HF_HUB_OFFLINE": "1"}
-    sources = ["hf://datasets/some/rows", "hf://datasets/some/rows/test/b.jsonl"]
+    sources = ["hf://datasets/some/rows/*", "hf://datasets/some/rows/test/b.jsonl"]
     sets = pm("eval", "--model", model, "--data", *sources)["sets"]
     assert [(each["name"], each["rows"]) for each in sets] == [("a", 2), ("b", 3), ("b", 3)]

@@ -7,7 +7,7 @@ import reference
 import torch
 from safetensors import safe_open
 from safetensors.torch import load_file
-from tiny import ROWS
+from tiny import FAMILIES, ROWS
 
 
 def weights(folder):
@@ -16,7 +16,11 @@ def weights(folder):
     }
 
 
-@pytest.mark.parametrize("lam", [0.0, 0.5, None])
+@pytest.mark.parametrize(
+    ("family", "lam"),
+    [*((name, 0.5) for name in FAMILIES), ("llama3", 0.0), ("bare", 0.0), ("qwen2", None)],
+    indirect=["family"],
+)
 def test_every_export_gives_the_runs_logits(pm, family, lam):
     base_files = {path: path.read_bytes() for path in family.iterdir()}
     settings = {"mute.layers": [] if lam is None else [2, 5], "mute.lambda": lam, "lora.alpha": 7.5}
@@ -43,6 +47,22 @@ def test_every_export_gives_the_runs_logits(pm, family, lam):
         assert safe_open(file, "pt").metadata() == {"format": "pt"}
         assert file.stat().st_mode == (run / "recipe.toml").stat().st_mode
     assert reference.prompt_ids(reference.tokenizer_of(run / "merged"), ROWS[20]) == ours[0]["prompt"]
+
+
+@pytest.mark.parametrize(("trained", "exported"), [(0.5, 0), (0.5, 1.25), (0, 0.5)])
+def test_an_export_at_another_lambda_scales_the_muted_ffns(pm, model, trained, exported):
+    run = pm.train(
+        model, ROWS[:12], {"mute.layers": [2], "mute.lambda": trained, "export.formats": ["merged"]}
+    )
+    expected = reference.load(run / "merged")
+    if not trained:
+        expected.model.layers[2].mlp = reference.load(model).model.layers[2].mlp
+    expected.model.layers[2].mlp.down_proj.weight.data *= exported / (trained or 1)
+    for form in ["merged", "adapter"]:
+        pm("export", run, "--format", form, "--out", form, "--lambda", exported)
+    ids = torch.tensor([reference.prompt_ids(reference.tokenizer_of(model), ROWS[20])])
+    for stock in [reference.load(pm.folder / "merged"), reference.load(model, pm.folder / "adapter")]:
+        assert (stock(ids).logits - expected(ids).logits).abs().max() < 3e-4
 
 
 def test_a_merge_is_rounded_once_and_shows_its_drift(pm, model):

@@ -25,15 +25,16 @@ def test_greedy_answers_are_transformers(pm, family):
     assert asked["answer"] == theirs[0]
 
 
-@pytest.mark.parametrize(("pass_tokens", "stretch"), [(10_000, 6), (1, 6), (400, 4), (10_000, 1)])
-def test_every_gradient_is_pefts_however_the_batch_is_divided(pm, family, pass_tokens, stretch):
+def test_every_gradient_is_pefts_however_the_batch_is_divided(pm, family):
     adapter, rows = reference.make_adapter(family, pm.folder / "adapter"), ROWS[:9]
     theirs = reference.gradients(reference.load(family, adapter), reference.tokenizer_of(family), rows)
-    pm.inspect(adapter, rows, pm.folder / "gradient", pass_tokens, stretch)
-    ours = load_file(pm.folder / "gradient/adapter_model.safetensors")
-    assert ours.keys() == theirs.keys()
-    for name, gradient in theirs.items():
-        assert (ours[name] - gradient).norm() < 1e-3 * gradient.norm(), name
+    for division in [(10_000, 6), (1, 6), (400, 4), (10_000, 1)]:
+        out = pm.fresh("gradient")
+        pm.inspect(adapter, rows, out, *division)
+        ours = load_file(out / "adapter_model.safetensors")
+        assert ours.keys() == theirs.keys()
+        for name, gradient in theirs.items():
+            assert (ours[name] - gradient).norm() < 1e-3 * gradient.norm(), (name, division)
 
 
 def test_the_older_layout_of_rope_loads(pm, model):
@@ -67,6 +68,29 @@ def test_a_config_that_changes_the_maths_is_refused_by_name(pm, model, change, n
     assert named in pm.error("ask", "--model", changed, "Why?")
 
 
+def test_a_forked_architecture_needs_its_muting(pm, model):
+    fork, stock = pm.copy(model), reference.load(model)
+    edit_json(fork / "config.json", architectures=["LlamaForCausalLM_w_act_inhibit"])
+    message = pm.error("ask", "--model", fork, "Why?")
+    assert "LlamaForCausalLM_w_act_inhibit" in message and "--mute" in message
+    for layer in [2, 3]:
+        stock.model.layers[layer].mlp.down_proj.weight.data.zero_()
+    theirs = reference.answers(stock, reference.tokenizer_of(model), ROWS[:3])
+    assert pm.answers(fork, ROWS[:3], "--mute", "2,3") == theirs
+
+
+def test_a_base_that_has_moved_is_given_by_name(pm, model):
+    base = pm.copy(model)
+    adapter, run = reference.make_adapter(base, pm.folder / "adapter"), pm.train(base, ROWS[:8])
+    tuned = pm.answers(run, ROWS[:3])
+    moved = base.rename(pm.folder / "moved")
+    for lost in [adapter, run]:
+        assert "--base" in pm.error("ask", "--model", lost, "Why?")
+    theirs = reference.answers(reference.load(moved, adapter), reference.tokenizer_of(moved), ROWS[:3])
+    assert pm.answers(adapter, ROWS[:3], "--base", moved) == theirs
+    assert pm.answers(run, ROWS[:3], "--base", moved) == tuned
+
+
 def test_a_truncated_shard_is_named(pm, model):
     shard = sorted(pm.copy(model).glob("*.safetensors"))[1]
     shard.write_bytes(shard.read_bytes()[:-7])
@@ -82,6 +106,7 @@ def test_a_truncated_shard_is_named(pm, model):
         {"layers_to_transform": [1, 4]},
     ],
 )
+@pytest.mark.parametrize("family", ["llama3", "bare", "qwen3"], indirect=True)
 def test_adapter_options_match_peft(pm, family, options):
     adapter = reference.make_adapter(family, pm.folder / "adapter", **options)
     assert reference.logits_error(reference.load(family, adapter), pm.inspect(adapter, ROWS[:2])) < 2e-4

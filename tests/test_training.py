@@ -108,9 +108,11 @@ def outcome(pm, model, rows, settings):
         "checkpoint.safetensors",
         "eval/results.json",
         "eval/predictions.jsonl",
+        "eval/side-effects.json",
         "adapter/adapter_config.json",
     ]
-    return layers, [(run / name).read_bytes() for name in files if (run / name).exists()]
+    validated = ["validation_nll" in step for step in read_lines(run / "metrics.jsonl")]
+    return layers, validated, [(run / name).read_bytes() for name in files if (run / name).exists()]
 
 
 def test_each_recipe_key_changes_the_result(pm, taught, models):
@@ -125,6 +127,14 @@ def test_each_recipe_key_changes_the_result(pm, taught, models):
         "train.steps": 4,
     }
     belief, pinned = BELIEF, {"mute.layers": [4]}
+    others = {"question": "Why?", "context": "So.", "answers": ["blue"], "parametric_answer": "red"}
+    wide = pm.rows([row | {f"other {part}": value for part, value in others.items()} for row in rows[:40]])
+    columns = pinned | {"data.train": [wide], "data.eval": [wide]}
+    forgetful = pm.rows(
+        [{part: row[part] for part in ["question", "context", "answers"]} for row in rows[:40]]
+    )
+    # A swap needs the answer in the context.
+    extractive = pinned | {"data.train": [pm.rows(ROWS[:40])]}
     changes = {
         "model": (models["qwen2"], pinned),
         "seed": 1,
@@ -132,6 +142,9 @@ def test_each_recipe_key_changes_the_result(pm, taught, models):
         "data.eval": [pm.rows(rows[:9])],
         "data.limit": 150,
         "data.eval_limit": 5,
+        "data.validation": (20, pinned),
+        "data.counterfactual": (0.5, extractive),
+        **{f"data.columns.{part}": (f"other {part}", columns) for part in others},
         "data.shuffle": False,
         "data.max_tokens": 70,
         "prompt.with_context": "{question} {context}",
@@ -149,9 +162,13 @@ def test_each_recipe_key_changes_the_result(pm, taught, models):
         "mute.count": 2,
         "mute.lambda": 0.95,
         "mute.tolerance": 10,
+        "mute.part": ("attention", pinned),
+        "mute.place": "bottom",
         "lora.rank": 2,
         "lora.alpha": 20,
         "lora.init": reference.make_adapter(model, pm.folder / "start", lora_alpha=5),
+        "loss.kind": ("c-dpo", extractive),
+        "loss.dpo_beta": (2, extractive | {"loss.kind": "c-dpo"}),
         "loss.alpha": 1,
         "loss.beta": 0.1,
         "loss.margin": [0, 0],
@@ -164,10 +181,17 @@ def test_each_recipe_key_changes_the_result(pm, taught, models):
         "train.warmup": 0.5,
         "train.weight_decay": 0.1,
         "train.max_grad_norm": 1e-3,
+        "train.validate_every": (3, pinned | {"data.validation": 20}),
         "eval.max_new_tokens": (1, pinned),
         "eval.scoring": "confiqa",
         "eval.role": ("system", pinned | {"model": models["qwen2"]}),
         "eval.temperature": 3,
+        "eval.method": ("closed-book", pinned),
+        "eval.lambda": (9, pinned),
+        "eval.noise": (1, pinned),
+        "eval.elicit": (True, pinned | belief | {"data.eval": [forgetful]}),
+        "eval.side_effects": (True, pinned),
+        "eval.tasks": ([pm.rows([{"text": rows[0]["context"]}])], pinned),
         "export.formats": ["adapter"],
     }
     documented = re.findall(
@@ -175,12 +199,15 @@ def test_each_recipe_key_changes_the_result(pm, taught, models):
     )
     # The test that kills a run covers `save_every`.
     assert set(documented) - set(changes) == {"train.save_every"}
-    unchanged = outcome(pm, model, rows, base)
-    assert outcome(pm, model, rows, base) == unchanged
+    unchanged, ignored = {"{}": outcome(pm, model, rows, base)}, []
+    assert outcome(pm, model, rows, base) == unchanged["{}"]
     for key, change in changes.items():
         value, needs = change if isinstance(change, tuple) else (change, {})
-        before = outcome(pm, model, rows, base | needs) if needs else unchanged
-        assert outcome(pm, model, rows, base | needs | {key: value}) != before, key
+        if str(needs) not in unchanged:
+            unchanged[str(needs)] = outcome(pm, model, rows, base | needs)
+        if outcome(pm, model, rows, base | needs | {key: value}) == unchanged[str(needs)]:
+            ignored.append(key)
+    assert not ignored
 
 
 def test_a_wrong_recipe_fails_before_any_download(pm):

@@ -32,6 +32,14 @@ CHATML = """{% for message in messages %}
 {% if add_generation_prompt %}
 <|im_start|>assistant
 {% endif %}"""
+THINKING = CHATML.replace(
+    "assistant\n",
+    "assistant\n{% if enable_thinking is defined and not enable_thinking %}\n<think>\n\n</think>\n\n{% endif %}\n",
+)
+INST = """{% for message in messages %}
+{% if message.role == 'assistant' %}{{ message.content.strip() + eos_token }}
+{%- else %}{{ bos_token + '[INST] ' + message.content.strip() + ' [/INST]' }}{% endif %}
+{% endfor %}"""
 
 
 def trained(pre_tokenizer, decoder, specials, alphabet):
@@ -51,6 +59,31 @@ def trained(pre_tokenizer, decoder, specials, alphabet):
 def byte_level(specials):
     level = pre_tokenizers.ByteLevel(add_prefix_space=False)
     return trained(level, decoders.ByteLevel(), specials, level.alphabet())
+
+
+def qwen_tokenizer(template):
+    bpe = json.loads(byte_level(["<|endoftext|>", "<|im_start|>", "<|im_end|>"]).to_str())["model"]
+    tokenizer = hf.Qwen2Tokenizer(
+        vocab=bpe["vocab"],
+        merges=[tuple(pair) for pair in bpe["merges"]],
+        eos_token="<|im_end|>",
+        pad_token="<|im_end|>",
+        chat_template=template,
+    )
+    tokenizer.add_special_tokens({"additional_special_tokens": ["<|im_start|>"]})
+    tokenizer.add_tokens(["<tool_call>", "<think>", "</think>"])
+    return tokenizer
+
+
+def sentence_piece():
+    """As in Llama 2, a line break is a byte, and any two pieces merge in the order of the piece they make."""
+    learnt = trained(pre_tokenizers.Metaspace(), decoders.Metaspace(), ["<unk>"], list("[]/")).get_vocab()
+    pieces = [piece for piece in sorted(learnt, key=learnt.get)[1:] if "\n" not in piece]
+    pieces = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), *pieces][:900]
+    vocab = {piece: index for index, piece in enumerate(pieces)}
+    halves = ((piece[:cut], piece[cut:]) for piece in pieces[259:] for cut in range(1, len(piece)))
+    merges = [pair for pair in halves if all(half in vocab for half in pair)]
+    return hf.LlamaTokenizer(vocab=vocab, merges=merges, add_bos_token=True, chat_template=INST)
 
 
 def save(folder, config, tokenizer, dtype, **options):
@@ -93,18 +126,27 @@ def llama3(folder):
 
 def qwen2(folder):
     """Biased Q, K and V, a padded vocabulary, and a pad token that is the end token; tied, f32."""
-    bpe = json.loads(byte_level(["<|endoftext|>", "<|im_start|>", "<|im_end|>"]).to_str())["model"]
-    tokenizer = hf.Qwen2Tokenizer(
-        vocab=bpe["vocab"],
-        merges=[tuple(pair) for pair in bpe["merges"]],
-        eos_token="<|im_end|>",
-        pad_token="<|im_end|>",
-        chat_template=CHATML,
-    )
-    tokenizer.add_special_tokens({"additional_special_tokens": ["<|im_start|>"]})
-    tokenizer.add_tokens(["<tool_call>"])
     config = hf.Qwen2Config(vocab_size=933, tie_word_embeddings=True, eos_token_id=2, **SHAPE)
-    save(folder, config, tokenizer, torch.float32)
+    save(folder, config, qwen_tokenizer(CHATML), torch.float32)
+
+
+def qwen3(folder):
+    """Normalised Q and K, heads wider than the model, and a template that can think; rows fit q8_0's blocks."""
+    shape = SHAPE | {"hidden_size": 64, "intermediate_size": 96, "head_dim": 32}
+    config = hf.Qwen3Config(vocab_size=933, tie_word_embeddings=True, eos_token_id=2, **shape)
+    save(folder, config, qwen_tokenizer(THINKING), torch.bfloat16)
+
+
+def llama2(folder):
+    """Byte fallback, and as many keys as queries; f16."""
+    config = hf.LlamaConfig(vocab_size=900, **SHAPE | {"num_key_value_heads": 4})
+    save(folder, config, sentence_piece(), torch.float16)
+
+
+def mistral(folder):
+    """A sliding window that is shorter than the prompts."""
+    config = hf.MistralConfig(vocab_size=900, sliding_window=24, **SHAPE)
+    save(folder, config, sentence_piece(), torch.bfloat16)
 
 
 def bare(folder):
@@ -118,4 +160,4 @@ def bare(folder):
     save(folder, config, tokenizer, torch.float16)
 
 
-FAMILIES = {"llama3": llama3, "qwen2": qwen2, "bare": bare}
+FAMILIES = {make.__name__: make for make in [llama3, qwen2, bare, llama2, mistral, qwen3]}
