@@ -11,6 +11,8 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+# White space to Python, but not to Unicode.
+SEPARATORS = "\x1c\x1d\x1e\x1f"
 
 
 def peer(*args):
@@ -93,6 +95,7 @@ def gradients(model, tokenizer, rows):
 def answers(model, tokenizer, rows, **options):
     def answer(ids):
         tokens = model.generate(input_ids=torch.tensor([ids]), do_sample=False, max_new_tokens=32, **options)
-        return tokenizer.decode(tokens[0, len(ids) :], skip_special_tokens=True).strip()
+        text = tokenizer.decode(tokens[0, len(ids) :], skip_special_tokens=True)
+        return text.strip("".join(c for c in text if c.isspace() and c not in SEPARATORS))
 
     return [answer(prompt_ids(tokenizer, row)) for row in rows]

@@ -34,7 +34,7 @@ CHATML = """{% for message in messages %}
 {% endif %}"""
 THINKING = CHATML.replace(
     "assistant\n",
-    "assistant\n{% if enable_thinking is defined and not enable_thinking %}\n<think>\n\n</think>\n\n{% endif %}\n",
+    "assistant\n{% if enable_thinking is false %}\n<think>\n\n</think>\n\n{% endif %}\n",
 )
 INST = """{% for message in messages %}
 {% if message.role == 'assistant' %}{{ message.content.strip() + eos_token }}
@@ -131,7 +131,7 @@ def qwen2(folder):
 
 
 def qwen3(folder):
-    """Normalised Q and K, heads wider than the model, and a template that can think; rows fit q8_0's blocks."""
+    """Normalised Q and K, wide heads, and a template that can think; its rows fit q8_0's blocks."""
     shape = SHAPE | {"hidden_size": 64, "intermediate_size": 96, "head_dim": 32}
     config = hf.Qwen3Config(vocab_size=933, tie_word_embeddings=True, eos_token_id=2, **shape)
     save(folder, config, qwen_tokenizer(THINKING), torch.bfloat16)
