@@ -1,6 +1,8 @@
 """Makes what the benchmark runs on: random-weight checkpoints, and a GGUF file for llama.cpp.
 
-checkpoints.py 1b|8b|gguf FOLDER
+checkpoints.py tiny|135m|1b|8b|gguf FOLDER [--offline]
+
+With --offline a random checkpoint gets a tokenizer made from datasets/, instead of SmolLM2's.
 """
 
 import json
@@ -11,7 +13,8 @@ from typing import Any
 import torch
 from huggingface_hub import snapshot_download
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig
+from tokenizers import ByteLevelBPETokenizer, Tokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig, PreTrainedTokenizerFast
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LLAMA3 = {
@@ -21,6 +24,23 @@ LLAMA3 = {
     "max_position_embeddings": 8192,
 }
 SHAPES: dict[str, dict[str, Any]] = {
+    "tiny": {
+        "hidden_size": 64,
+        "intermediate_size": 96,
+        "num_hidden_layers": 3,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "vocab_size": 8192,
+    },
+    "135m": {
+        "hidden_size": 576,
+        "intermediate_size": 1536,
+        "num_hidden_layers": 30,
+        "num_attention_heads": 9,
+        "num_key_value_heads": 3,
+        "vocab_size": 49152,
+        "tie_word_embeddings": True,
+    },
     "1b": {
         "hidden_size": 2048,
         "intermediate_size": 8192,
@@ -30,11 +50,26 @@ SHAPES: dict[str, dict[str, Any]] = {
     "8b": {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32},
 }
 SHARDS = 4
+CHATML = (
+    "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n"
+    "{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
 
 
-def random_checkpoint(shape: str, folder: Path) -> None:
-    """Sharded bf16, with SmolLM2's tokenizer."""
-    config = LlamaConfig(**LLAMA3, **SHAPES[shape], rope_theta=500000.0, eos_token_id=2, dtype="bfloat16")
+def own_tokenizer() -> Any:
+    """Byte-level BPE, learned from the starter's passages, with SmolLM2's first three tokens."""
+    source = Path(__file__).resolve().parent.parent / "datasets" / "starter-train.jsonl"
+    passages = [json.loads(line)["context"] for line in source.read_text(encoding="utf-8").splitlines()]
+    bpe, specials = ByteLevelBPETokenizer(), ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
+    bpe.train_from_iterator(passages, vocab_size=8192, special_tokens=specials, show_progress=False)
+    return PreTrainedTokenizerFast(
+        tokenizer_object=Tokenizer.from_str(bpe.to_str()), eos_token=specials[2], chat_template=CHATML
+    )
+
+
+def random_checkpoint(shape: str, folder: Path, offline: bool = False) -> None:
+    """Sharded bf16."""
+    config = LlamaConfig(**LLAMA3 | SHAPES[shape], rope_theta=500000.0, eos_token_id=2, dtype="bfloat16")
     with torch.device("meta"):
         parameters = list(AutoModelForCausalLM.from_config(config).named_parameters())
     # Drawing eight billion numbers takes minutes, so tensors are windows on one long draw.
@@ -56,7 +91,7 @@ def random_checkpoint(shape: str, folder: Path) -> None:
         )
         index |= {name: file for name, _ in part}
     (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": index}))
-    AutoTokenizer.from_pretrained(SMOL).save_pretrained(folder)
+    (own_tokenizer() if offline else AutoTokenizer.from_pretrained(SMOL)).save_pretrained(folder)
     config.save_pretrained(folder)
 
 
@@ -112,5 +147,5 @@ def smol_gguf(folder: Path) -> None:
 if __name__ == "__main__":
     what, target = sys.argv[1], Path(sys.argv[2])
     draft = target.with_suffix(".draft")
-    smol_gguf(draft) if what == "gguf" else random_checkpoint(what, draft)
+    smol_gguf(draft) if what == "gguf" else random_checkpoint(what, draft, "--offline" in sys.argv)
     draft.rename(target)

@@ -66,17 +66,22 @@ def execute(command: list[Any], env: dict[str, str] | None = None) -> tuple[Any,
         return json.loads(out.read().splitlines()[-1]), usage.ru_maxrss / 1024
 
 
+def recipe_command(command: str, settings: dict[str, Any], out: Path, recipe: str = "starter") -> list[Any]:
+    """Clears `out`, so that the command does not resume."""
+    shutil.rmtree(out, ignore_errors=True)
+    settings = {"data.eval": [], "data.shuffle": False, "export.formats": []} | settings
+    changes = [f"--set={key}={json.dumps(value, default=str)}" for key, value in settings.items()]
+    return [BINARY, command, "--recipe", recipe, "--out", out, "--json", *changes]
+
+
 def run_recipe(
     command: str, settings: dict[str, Any], env: dict[str, str] | None = None, recipe: str = "starter"
 ) -> tuple[Any, float]:
-    shutil.rmtree(WORK / "run", ignore_errors=True)
-    settings = {"data.eval": [], "data.shuffle": False, "export.formats": []} | settings
-    changes = [f"--set={key}={json.dumps(value, default=str)}" for key, value in settings.items()]
-    return execute([BINARY, command, "--recipe", recipe, "--out", WORK / "run", "--json", *changes], env)
+    return execute(recipe_command(command, settings, WORK / "run", recipe), env)
 
 
-def logged_steps() -> list[dict[str, float]]:
-    return [json.loads(line) for line in (WORK / "run" / "metrics.jsonl").read_text().splitlines()]
+def logged_steps(run: Path = WORK / "run") -> list[dict[str, float]]:
+    return [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
 
 
 def of_steps(steps: list[dict[str, float]], mebibytes: float) -> Result:
@@ -84,8 +89,8 @@ def of_steps(steps: list[dict[str, float]], mebibytes: float) -> Result:
     return Result(statistics.median(step["tokens"] / step["seconds"] for step in steps[1:]), mebibytes, steps)
 
 
-def train(job: Training) -> Result:
-    settings = {
+def training_settings(job: Training) -> dict[str, Any]:
+    return {
         "model": job.model,
         "data.train": [job.data],
         "data.limit": job.batch * job.steps,
@@ -99,7 +104,10 @@ def train(job: Training) -> Result:
         "train.schedule": "constant",
         "train.warmup": 0,
     }
-    _, mebibytes = run_recipe("train", settings, job.env)
+
+
+def train(job: Training) -> Result:
+    _, mebibytes = run_recipe("train", training_settings(job), job.env)
     return of_steps(logged_steps(), mebibytes)
 
 
@@ -110,7 +118,7 @@ def peer(command: str, arguments: list[Any], env: dict[str, str] | None = None) 
     return Result(result["rows_per_second"], result["peak_rss_mib"], result.get("predictions"))
 
 
-def peer_train(job: Training, options: str) -> Result:
+def peer_arguments(job: Training, options: str) -> list[Any]:
     arguments = [
         "--model",
         job.model,
@@ -121,7 +129,11 @@ def peer_train(job: Training, options: str) -> Result:
         "--batch",
         job.batch,
     ]
-    return peer("train", [*arguments, "--layers", *job.layers, *options.split()], job.env)
+    return [*arguments, "--layers", *job.layers, *options.split()]
+
+
+def peer_train(job: Training, options: str) -> Result:
+    return peer("train", peer_arguments(job, options), job.env)
 
 
 def evaluate(data: Path, rows: int) -> Result:
