@@ -70,6 +70,7 @@ def test_a_whole_run_is_that_of_one_process(team, taught, size, batch):
         "train.validate_every": 3,
         "train.save_every": 2,
         "eval.max_new_tokens": 4,
+        "eval.elicit": True,
         "eval.side_effects": False,
         "export.formats": ["adapter", "merged"],
     }
