@@ -92,6 +92,7 @@ FORMATS = {
     "index.csv": table([[i, *cells, ""] for i, cells in enumerate(TABLE)], ["", *HEADER, ""]),
     "json-lists.csv": table(with_answers(lambda answer: json.dumps([answer, "none such"]))),
     "python-lists.csv": table(with_answers(lambda answer: [answer, "it's not"])),
+    "mixed-lists.csv": table(with_answers(lambda answer: [1984 if answer == "1984" else answer, "other"])),
     "floats.csv": table(with_answers(lambda answer: "1984.0" if answer == "1984" else answer)),
     "zipped.csv.gz": gzip.compress(table().encode()),
     "plain.tsv": table(delimiter="\t"),
@@ -100,6 +101,7 @@ FORMATS = {
     **{
         f"{name}.parquet": columnar(compression=name, row_group_size=3) for name in ["snappy", "zstd", "gzip"]
     },
+    "bytes.parquet": columnar([{name: text.encode() for name, text in row.items()} for row in ROWS]),
     "lists.parquet": columnar([row | {"answer": [row["answer"]], "embedding": [0.5]} for row in ROWS]),
 }
 
@@ -125,6 +127,7 @@ LAYOUTS = {
     "ours": each(lambda q, c, a: {"question": q, "context": c, "answers": [" ", a], "reference": "page 3"}),
     "ragas": each(lambda q, c, a: {"user_input": q, "retrieved_contexts": c.split("\n\n"), "reference": a}),
     "logs": each(lambda q, c, a: {"query": q, "contexts": c.split("\n\n"), "answer": "x", "ground_truth": a}),
+    "langchain": each(lambda q, c, a: {"query": q, "contexts": [{"page_content": c}], "ground_truth": a}),
     "squad": [{"version": "v2.0", "data": [{"title": "T", "paragraphs": [squad(**row) for row in ROWS]}]}],
     "hub-squad": [
         {"question": "Why?", "context": "So.", "answers": {"text": [], "answer_start": []}},
@@ -152,7 +155,7 @@ LAYOUTS = {
 @pytest.mark.parametrize(
     "name",
     [f"{name}.jsonl" for name in LAYOUTS]
-    + ["ragas.parquet", "hub-squad.parquet", "logs.csv", "hub-squad.csv"],
+    + ["ragas.parquet", "hub-squad.parquet", "logs.csv", "langchain.csv", "hub-squad.csv"],
 )
 def test_each_layout_gives_the_clean_files_rows(pm, check_rows, name):
     layout, suffix = name.split(".")

@@ -127,6 +127,8 @@ def test_each_recipe_key_changes_the_result(pm, taught, models):
         "train.steps": 4,
     }
     belief, pinned = BELIEF, {"mute.layers": [4]}
+    # A random model's answers move with anything.
+    touchy = pinned | {"model": models["qwen2"], "data.eval_limit": 4}
     others = {"question": "Why?", "context": "So.", "answers": ["blue"], "parametric_answer": "red"}
     wide = pm.rows([row | {f"other {part}": value for part, value in others.items()} for row in rows[:40]])
     columns = pinned | {"data.train": [wide], "data.eval": [wide]}
@@ -184,11 +186,11 @@ def test_each_recipe_key_changes_the_result(pm, taught, models):
         "train.validate_every": (3, pinned | {"data.validation": 20}),
         "eval.max_new_tokens": (1, pinned),
         "eval.scoring": "confiqa",
-        "eval.role": ("system", pinned | {"model": models["qwen2"]}),
+        "eval.role": ("system", touchy),
         "eval.temperature": 3,
-        "eval.method": ("closed-book", pinned),
-        "eval.lambda": (9, pinned),
-        "eval.noise": (1, pinned),
+        "eval.method": ("closed-book", touchy),
+        "eval.lambda": (9, touchy),
+        "eval.noise": (1, touchy),
         "eval.elicit": (True, pinned | belief | {"data.eval": [forgetful]}),
         "eval.side_effects": (True, pinned),
         "eval.tasks": ([pm.rows([{"text": rows[0]["context"]}])], pinned),
