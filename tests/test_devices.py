@@ -241,7 +241,9 @@ def test_cuda_answers(pm, idle, model, method):
 def test_exhausted_memory_is_a_clear_error(pm, idle_env, model, limit):
     pm.env = idle_env | {limit: "0.001"}
     pm.text("train", *pm.recipe(model, tiny.ROWS[:4]), "--device", "cuda", status=1)
-    assert re.search(r"^error: .*memory.*(smaller|--memory|lower)", pm.stderr, re.MULTILINE), pm.stderr
+    assert re.search(
+        r"^error: .*(but there is only|run out of memory).*smaller model", pm.stderr, re.MULTILINE
+    ), pm.stderr
     assert "panicked" not in pm.stderr
 
 
