@@ -284,6 +284,7 @@ def main() -> None:
     args = parser.parse_args()
     if not os.access(BINARY, os.X_OK):
         sys.exit(f"{BINARY} cannot be run; set PARAMMUTE to the binary")
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that no contender outlives this.
     bench = Bench(args)
     args.out.parent.mkdir(parents=True, exist_ok=True)
     for case, *result in bench.plan():
