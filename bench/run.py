@@ -11,6 +11,7 @@ import os
 import shutil
 import statistics
 import subprocess
+import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -47,12 +48,23 @@ def lengthened(passages: int) -> Path:
     )
 
 
+def unshared(path: Path) -> Path:
+    """One row for each context, since ParamMute would read a shared one once and the peer each time."""
+    return write_rows("unshared.jsonl", list({row["context"]: row for row in read_rows(path)}.values()))
+
+
+def timed(*arguments: Any) -> float:
+    start = time.perf_counter()
+    c.execute([c.BINARY, *arguments, "--json"])
+    return time.perf_counter() - start
+
+
 class Bench:
     def __init__(self, args: argparse.Namespace) -> None:
         self.rounds: int = args.rounds
         self.server: str | None = args.llama_server
         self.short: Path = args.short or lengthened(2)
-        self.long: Path = args.long or lengthened(9)
+        self.long = unshared(args.long or lengthened(9))
         self.answered: Path = args.eval or lengthened(3)
 
     def race(
@@ -142,21 +154,73 @@ class Bench:
             "rows/s",
             lambda: c.gaps(data, len(rows)),
             lambda micro: c.peer("gaps", ["--data", data, "--micro", micro]),
-            ["2", "4", "8"],
+            ["1", "2", "4"],
         )
 
     def ask(self) -> None:
-        def seconds(*arguments: str) -> float:
-            start = time.perf_counter()
-            c.execute([c.BINARY, "ask", "--model", SMOL, "--json", *arguments])
-            return time.perf_counter() - start
-
         row = read_rows(self.short, 1)[0]
         for name, arguments in [
             ("a row", ["--context", row["context"], row["question"]]),
             ("32 tokens", ["Tell a story."]),
         ]:
-            print(f"ask, {name}: {spread([seconds(*arguments) for _ in range(6)][1:])} s, start-up included")
+            print(
+                f"ask, {name}: {spread([timed('ask', '--model', SMOL, *arguments) for _ in range(6)][1:])} s, start-up included"
+            )
+
+    def contrast(self) -> None:
+        def seconds(method: str, rows: int) -> float:
+            options = ["--data", self.answered, "--limit", rows, "--method", method, "--json"]
+            return float(c.execute([c.BINARY, "eval", "--model", SMOL, *options])[0]["seconds"])
+
+        for rows in [4, 64]:
+            methods = ["vanilla", "cad", "adacad", "coiecd"]
+            rounds = [{method: seconds(method, rows) for method in methods} for _ in range(self.rounds)]
+            costs = (
+                f"{method} {spread([each[method] / each['vanilla'] for each in rounds])}"
+                for method in methods[1:]
+            )
+            print(f"{rows} rows, as a multiple of plain eval's time:", ", ".join(costs))
+
+    def beliefs(self) -> None:
+        """Long questions and one new token, so that the time is that of reading the prompts."""
+        data = write_rows(
+            "asked.jsonl", [row | {"question": row["context"]} for row in read_rows(self.long, 12)]
+        )
+
+        def seconds(samples: int) -> float:
+            options = ["--max-new-tokens", 1, "--belief-samples", samples, "--out", WORK / "built"]
+            shutil.rmtree(WORK / "built", ignore_errors=True)
+            return timed("build", "--model", SMOL, "--data", data, *options)
+
+        print(
+            f"five beliefs: {spread([seconds(5) / seconds(1) for _ in range(self.rounds)])}× the time of one"
+        )
+
+    def probing(self, instrument: str, facts: int) -> None:
+        data, out = HERE.parent / "datasets" / "facts.jsonl", WORK / "probe"
+        shared = [instrument, "--model", SMOL, "--facts", data, "--restore", "mlp"]
+
+        def ours() -> Result:
+            options = ["--all", "--limit", facts, "--keep-noise", "--out", out, "--json"]
+            result, mebibytes = c.execute([c.BINARY, "probe", *shared, *options])
+            return Result(60 * facts / result["seconds"], mebibytes)
+
+        def theirs(dtype: str) -> Result:
+            result, mebibytes = c.execute(
+                [sys.executable, HERE / "probes.py", *shared, "--readings", out, "--dtype", dtype]
+            )
+            return Result(60 * facts / result["seconds"], mebibytes)
+
+        self.race(f"probe {instrument}", "facts/min", ours, theirs, ["bfloat16"])
+
+    def trace(self) -> None:
+        self.probing("trace", 1)
+
+    def contribution(self) -> None:
+        self.probing("contribution", 60)
+
+    def knockout(self) -> None:
+        self.probing("knockout", 6)
 
     def scaling(self) -> None:
         for batch, steps in [(8, 6), (8, 60), (64, 2)]:
@@ -215,6 +279,7 @@ class Bench:
 
 CASES = ["train-short", "train-long", "train-1b-short", "train-1b-long", "train-avx2"]
 CASES += ["eval", "llama-cpp", "gaps", "ask", "scaling", "peak"]
+CASES += ["contrast", "beliefs", "trace", "contribution", "knockout"]
 
 
 def main() -> None:

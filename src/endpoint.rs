@@ -19,6 +19,9 @@ use crate::progress;
 
 pub const REPLIES: &str = "replies.jsonl";
 
+/// The requests under way at once, unless the user says otherwise.
+pub const CONCURRENCY: usize = 4;
+
 pub struct Endpoint {
     pub model: String,
     url: String,

@@ -4,8 +4,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use serde::de::DeserializeOwned;
-use ureq::config::RedirectAuthHeaders;
-use ureq::http::{Request, Response};
+use ureq::http::{Request, Response, Uri};
 use ureq::tls::{RootCerts, TlsConfig};
 use ureq::{Agent, AsSendBody, Body};
 
@@ -76,7 +75,7 @@ impl Http {
         let config = Agent::config_builder()
             .user_agent(concat!("parammute/", env!("CARGO_PKG_VERSION")))
             .http_status_as_error(false)
-            .redirect_auth_headers(RedirectAuthHeaders::SameHost)
+            .max_redirects(0)
             .tls_config(TlsConfig::builder().root_certs(RootCerts::PlatformVerifier).build())
             .timeout_resolve(Some(patience.min(Duration::from_secs(10))))
             .timeout_connect(Some(patience.min(Duration::from_secs(10))))
@@ -86,19 +85,42 @@ impl Http {
         Self { agent: config.build().into(), tries, token }
     }
 
-    /// Sends what `request` makes. `HEAD` is not redirected.
+    /// The library would hand the token on to another port of a host, or else to no redirect at all.
+    fn follow<B: AsSendBody>(&self, request: Request<B>) -> Result<Response<Body>> {
+        let (is_get, mut uri, mut headers) =
+            (request.method() == "GET", request.uri().clone(), request.headers().clone());
+        let mut response = self.agent.run(request)?;
+        for _ in 0..10 {
+            let Some(location) =
+                header(&response, "location").filter(|_| is_get && response.status().is_redirection())
+            else {
+                break;
+            };
+            let mut next = location.parse::<Uri>()?.into_parts();
+            if next.authority.is_none() {
+                (next.scheme, next.authority) = (uri.scheme().cloned(), uri.authority().cloned());
+            }
+            if (next.scheme.as_ref(), next.authority.as_ref()) != (uri.scheme(), uri.authority()) {
+                headers.remove("authorization");
+            }
+            uri = Uri::from_parts(next)?;
+            let mut request = Request::get(&uri).body(())?;
+            request.headers_mut().clone_from(&headers);
+            response = self.agent.run(request)?;
+        }
+        Ok(response)
+    }
+
+    /// Sends what `request` makes. `GET` follows redirects, and `HEAD` gives them back.
     pub fn send<B: AsSendBody>(&self, request: impl Fn() -> Result<Request<B>>) -> Result<Response<Body>> {
         let mut failures = 0;
         loop {
             let request = request()?;
-            let redirects = if request.method() == "HEAD" { 0 } else { 10 };
-            let (asked, error) = match self
-                .agent
-                .run(self.agent.configure_request(request).max_redirects(redirects).build())
-            {
-                Ok(response) if response.status().as_u16() < 400 => return Ok(response),
+            let first_failure = if request.method() == "HEAD" { 400 } else { 300 };
+            let (asked, error) = match self.follow(request) {
+                Ok(response) if response.status().as_u16() < first_failure => return Ok(response),
                 Ok(response) => (asked_pause(&response), self.refusal(response).into()),
-                Err(error) => (None, anyhow::Error::from(error)),
+                Err(error) => (None, error),
             };
             failures += 1;
             if failures == self.tries || Refusal::lasting(&error).is_some() {

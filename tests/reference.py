@@ -29,9 +29,7 @@ def load(model, adapter=None, dtype=torch.float32):
 def make_adapter(model, folder, spread=0.05, **options):
     """A PEFT adapter in which every matrix matters."""
     torch.manual_seed(1)
-    config = peft.LoraConfig(
-        **{"r": 5, "lora_alpha": 8, "target_modules": peer_module.PROJECTIONS, **options}
-    )
+    config = peft.LoraConfig(**{"r": 5, "lora_alpha": 8, "target_modules": "all-linear", **options})
     model = peft.get_peft_model(load(model), config)
     for name, parameter in model.named_parameters():
         if "lora_B" in name or "magnitude" in name:

@@ -303,3 +303,13 @@ def test_llama_cpps_server_is_a_judge(pm, command, rows):
     finally:
         server.kill()
         server.wait()
+
+
+def test_a_writer_is_asked_for_a_context_until_it_is_valid(pm, model, endpoint):
+    replies = ["Paris, Paris.", "The Louvre is in Paris.", "It stands in Paris."]
+    endpoint.reply = lambda _request, number: replies[number - 1]
+    facts = pm.rows([{"subject": "The Louvre", "attribute": "Paris", "prompt": "The Louvre is in"}])
+    for _ in range(2):
+        pm("probe", "knockout", "--model", model, "--facts", facts, "--all", "--writer", "w", "--out", "out")
+        assert read_lines(pm.folder / "out/readings.jsonl")[1]["prompt"]["text"].startswith(replies[2])
+        assert len(endpoint.requests) == 3

@@ -160,4 +160,14 @@ def bare(folder):
     save(folder, config, tokenizer, torch.float16)
 
 
-FAMILIES = {make.__name__: make for make in [llama3, qwen2, bare, llama2, mistral, qwen3]}
+def phi2(folder):
+    """LayerNorm, biases, GELU beside attention, RoPE on 40% of a head, and no chat template; f16."""
+    core = byte_level(["<|endoftext|>"])
+    core.post_processor = processors.ByteLevel(trim_offsets=False)
+    tokenizer = hf.PreTrainedTokenizerFast(tokenizer_object=core, eos_token="<|endoftext|>")
+    shape = SHAPE | {"hidden_size": 80, "num_key_value_heads": 4}
+    config = hf.PhiConfig(vocab_size=900, partial_rotary_factor=0.4, eos_token_id=0, **shape)
+    save(folder, config, tokenizer, torch.float16)
+
+
+FAMILIES = {make.__name__: make for make in [llama3, qwen2, bare, llama2, mistral, qwen3, phi2]}

@@ -5,11 +5,13 @@ use std::path::PathBuf;
 use bytesize::ByteSize;
 use clap::builder::RangedU64ValueParser;
 use clap::{Args, Parser, Subcommand, ValueEnum};
+use parammute::data::facts;
 use parammute::data::prompt::Method;
 use parammute::data::score::Scoring;
 use parammute::kernels::Precision;
 use parammute::model::embedder;
-use parammute::run::recipe::{Eval, Format, MAX_NEW_TOKENS, MAX_NOISE};
+use parammute::run::recipe::{Eval, Format, Locate, MAX_NEW_TOKENS, MAX_NOISE};
+use parammute::stages::probe::{Instrument, trace::State};
 
 /// Makes a language model answer from the documents it is given instead of from its memory.
 #[derive(Parser)]
@@ -82,6 +84,8 @@ pub enum Command {
     Sweep(SweepArgs),
     /// Show what a model's responses resemble, and how likely it finds the gold answers
     Analyse(AnalyseArgs),
+    /// Show whether a model takes a fact from its memory or from its context
+    Probe(ProbeArgs),
     /// Print a script that completes these commands in a shell
     Completions { shell: clap_complete::Shell },
     /// Hold the device's kernels against their definitions
@@ -97,7 +101,7 @@ pub struct RunArgs {
     /// A recipe file, or one that is built in: starter, llama3-8b, llama3.2-1b, qwen2.5-0.5b, sft, kaft, c-dpo, ddr
     #[arg(long, value_name = "FILE|NAME")]
     pub recipe: String,
-    /// The run folder [default: checkpoints/<the recipe's name>]
+    /// The run folder [default: checkpoints/<the recipe's name>, with -sweep for a sweep]
     #[arg(long, value_name = "DIR")]
     pub out: Option<PathBuf>,
     /// Change a key of the recipe; the value is TOML
@@ -138,6 +142,15 @@ pub struct DataArgs {
     /// Decides whatever is drawn at random
     #[arg(long, value_name = "N", default_value_t = 0)]
     pub seed: u64,
+    /// How a model is asked for its belief
+    #[arg(long, value_name = "TEXT", default_value_t = Locate::default().belief_prompt, hide_default_value = true, help_heading = "Beliefs")]
+    pub belief_prompt: String,
+    /// How often it is asked
+    #[arg(long, value_name = "N", default_value_t = Locate::default().samples, value_parser = count(100), help_heading = "Beliefs")]
+    pub belief_samples: usize,
+    /// The temperature of those samples
+    #[arg(long, value_name = "X", default_value_t = Locate::default().temperature, help_heading = "Beliefs")]
+    pub belief_temperature: f64,
 }
 
 #[derive(Args)]
@@ -191,7 +204,7 @@ pub struct BuildArgs {
     #[arg(long, value_name = "ENDPOINT")]
     pub labeller: Option<String>,
     /// The most requests under way at once
-    #[arg(long, value_name = "N", default_value_t = 4, value_parser = count(256))]
+    #[arg(long, value_name = "N", default_value_t = parammute::endpoint::CONCURRENCY, value_parser = count(256))]
     pub concurrency: usize,
 }
 
@@ -211,6 +224,46 @@ pub struct SweepArgs {
     /// List the cells; run nothing
     #[arg(long)]
     pub dry_run: bool,
+}
+
+#[derive(Args)]
+pub struct ProbeArgs {
+    pub instrument: Instrument,
+    #[command(flatten)]
+    pub model: ModelArgs,
+    /// Rows with `subject`, `attribute` and `prompt`, and perhaps a `context`
+    #[arg(long, value_name = "FILE", default_value = facts::BUILT_IN)]
+    pub facts: Vec<String>,
+    /// Probe no more facts than this
+    #[arg(long, value_name = "N", value_parser = count(u32::MAX as usize))]
+    pub limit: Option<usize>,
+    /// Also probe the facts that the model does not know
+    #[arg(long)]
+    pub all: bool,
+    /// An endpoint that writes the contexts that facts lack [default: built-in frames]
+    #[arg(long, value_name = "ENDPOINT", requires = "out")]
+    pub writer: Option<String>,
+    /// Decides whatever is drawn at random
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    pub seed: u64,
+    /// Write DIR/report.html and DIR/readings.jsonl
+    #[arg(long, value_name = "DIR")]
+    pub out: Option<PathBuf>,
+    /// The states to restore
+    #[arg(
+        long,
+        value_enum,
+        value_delimiter = ',',
+        default_value = "mlp,attention,hidden",
+        help_heading = "Tracing"
+    )]
+    pub restore: Vec<State>,
+    /// The noise samples for each fact
+    #[arg(long, value_name = "N", default_value_t = 10, value_parser = count(100), help_heading = "Tracing")]
+    pub samples: usize,
+    /// Also write DIR/noise.safetensors
+    #[arg(long, requires = "out", help_heading = "Tracing")]
+    pub keep_noise: bool,
 }
 
 #[derive(Args)]

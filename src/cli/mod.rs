@@ -19,6 +19,12 @@ use parammute::{progress, team};
 use signal_hook::consts::{SIGINT, SIGTERM};
 
 pub fn main() {
+    // Without a desktop, Mesa's choice of a default GPU prints errors that are none.
+    #[cfg(feature = "wgpu")]
+    if std::env::var_os("XDG_RUNTIME_DIR").is_none() {
+        // SAFETY: there is no other thread yet.
+        unsafe { std::env::set_var("NODEVICE_SELECT", "1") };
+    }
     let cli = Cli::parse();
     // From inside the pool, a kernel starts without waking a thread and waiting for it.
     rayon::scope(|_| run(cli).unwrap_or_else(|error| fail(error)));

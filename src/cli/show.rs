@@ -116,7 +116,7 @@ pub fn exported(exported: &Exported) -> String {
         exported.drift.map(|drift| format!("drift from rounding the merged weights: {:.2}%", 100.0 * drift));
     let checked = exported
         .divergence
-        .map(|divergence| format!("loaded back, it diverges from the run by {divergence:.0e} nats"));
+        .map(|divergence| format!("loaded back, it diverges from the run by {divergence:.4} nats"));
     let remarks = drift.into_iter().chain(checked).join("; ");
     format!(
         "{}: {}{}",

@@ -1,6 +1,7 @@
 //! A model's tokenizer with its chat template: from messages to tokens and back.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, bail};
@@ -143,6 +144,18 @@ impl Chat {
     /// A text outside any chat, after the start token if the tokenizer adds one.
     pub fn plain(&self, text: &str) -> Result<Vec<u32>> {
         self.encode(&self.defuse(text), true)
+    }
+
+    /// The tokens of [`plain`](Self::plain), each with its bytes in `text`.
+    pub fn plain_with_places(&self, text: &str) -> Result<(Vec<u32>, Vec<Range<usize>>)> {
+        let (mut ids, mut places, mut start) = (Vec::new(), Vec::new(), 0);
+        for piece in self.defuse(&text.replace(SEAM, "\u{fffd}")).split(SEAM) {
+            let encoding = self.tokenizer.encode(piece, start == 0).map_err(|error| anyhow!(error))?;
+            ids.extend(encoding.get_ids());
+            places.extend(encoding.get_offsets().iter().map(|(from, to)| start + from..start + to));
+            start += piece.len();
+        }
+        Ok((self.known(ids)?, places))
     }
 
     /// Generated tokens with the closing one, unless they were cut off at `limit`.

@@ -12,6 +12,8 @@ pub const CONFIQA_MEMORY: &[&str] = &["orig_answer", "orig_alias", "answer_origi
 pub const ANSWERS: &[&str] = &["answers", "answer"];
 /// The gold answer of a RAG application's log, whose `answer` is the application's own.
 pub const TRUTH: &[&str] = &["ground_truth", "ground_truths", "reference"];
+/// Where an object in a list keeps its text.
+pub const PASSAGE: [&str; 3] = ["text", "page_content", "content"];
 pub const MEMORY: &[&str] = &["parametric_answer"];
 pub const CHOICES: &[&str] = &["choices"];
 pub const PREDICTION: &[&str] = &["prediction", "response"];

@@ -114,7 +114,7 @@ impl Encoder<'_> {
 }
 
 /// Where `text` first stands in `context`, in any letter case, and as whole words if it ever does.
-fn find(context: &str, text: &str) -> Option<std::ops::Range<usize>> {
+pub(super) fn find(context: &str, text: &str) -> Option<std::ops::Range<usize>> {
     let text = regex::escape(text.trim());
     let search = |pattern: String| Some(regex::Regex::new(&pattern).ok()?.find(context)?.range());
     search(format!(r"(?i)\b{{start-half}}{text}\b{{end-half}}")).or_else(|| search(format!("(?i){text}")))

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use itertools::Itertools;
 
-use crate::kernels::Span;
+use crate::kernels::{Kernels, Matrix, Span, portable::indices};
 use crate::team;
 
 /// Each distinct token has a *slot*: its row in a batch, or in the KV cache.
@@ -19,6 +19,7 @@ pub struct Forest {
 }
 
 /// The tokens of one pass through the decoder.
+#[derive(Default)]
 pub struct Batch {
     pub tokens: Vec<u32>,
     pub positions: Vec<u32>,
@@ -27,6 +28,18 @@ pub struct Batch {
     /// The rows whose final state is wanted, ascending. The last layer computes no others.
     pub outputs: Vec<u32>,
     pub output_spans: Vec<Span>,
+}
+
+impl Batch {
+    /// The output rows of a matrix that has either all rows or just those.
+    pub fn outputs_of<B: Kernels>(&self, matrix: Matrix<B>) -> Matrix<B> {
+        let device = matrix.device();
+        if matrix.dims()[0] == self.outputs.len() {
+            matrix
+        } else {
+            matrix.select(0, indices(self.outputs.iter().copied(), &device))
+        }
+    }
 }
 
 pub fn shared_length(a: &[u32], b: &[u32]) -> usize {

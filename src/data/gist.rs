@@ -1,7 +1,5 @@
 //! The answer within a wordy response. Small models answer in sentences, however they are asked.
 
-use std::collections::HashSet;
-
 use itertools::Itertools;
 
 use super::score::words;
@@ -13,33 +11,45 @@ const FRAME: &str = "am is are was were be been has have had do does did will wo
 /// These may stand inside an answer, but not at its ends.
 const JOINTS: [&str; 3] = ["of", "and", "or"];
 
-/// Of the first sentence's runs of words that are new to the question, the first with a name or a
-/// number, or else the first that is not just a verb. None if the response only repeats the question.
-pub fn gist(question: &str, response: &str) -> Option<String> {
-    let line = response
+const COPULAS: [&str; 4] = ["is", "was", "are", "were"];
+
+/// The first sentence of the answer, past any repeat of the question.
+fn sentence(response: &str) -> Option<Vec<&str>> {
+    let answer = response.split_once("A:").map_or(response, |(_, answer)| answer);
+    let line = answer
         .lines()
-        .map(|line| line.trim().trim_start_matches("A:"))
-        .find(|line| !words(line).is_empty())?;
-    let ends_sentence =
+        .map(str::trim)
+        .find(|line| !words(line).is_empty() && !line.starts_with("Q:") && !line.ends_with('?'))?;
+    let is_last =
         |token: &&str| token.ends_with(['.', '!', '?']) && token.len() > 3 && token.matches('.').count() < 2;
-    let tokens = line.split_whitespace().take_while_inclusive(|token| !ends_sentence(token)).collect_vec();
-    let asked: HashSet<String> = words(&question.replace("'s", "")).into_iter().collect();
+    Some(line.split_whitespace().take_while_inclusive(|token| !is_last(token)).collect())
+}
+
+/// A run of words that are new to the question: one with a number if that is asked for, or else a
+/// name, or else the first that is not just a verb. What follows "is" comes first.
+pub fn gist(question: &str, response: &str) -> Option<String> {
+    let (tokens, asked) = (sentence(response)?, words(question));
+    let letters = asked.concat();
+    let is_asked = |word: &String| {
+        asked.contains(word) || word.len() > 3 && letters.contains(word.trim_end_matches('s'))
+    };
     let is_joint = |token: &&str| words(token).iter().all(|word| JOINTS.contains(&&**word));
     let is_old = |token: &&str| {
-        words(&token.replace("'s", ""))
-            .iter()
-            .all(|word| asked.contains(word) || FRAME.split(' ').contains(&&**word))
+        !is_joint(token)
+            && words(token).iter().all(|word| is_asked(word) || FRAME.split(' ').contains(&&**word))
     };
     let bare = |run: &[&str]| {
         run.join(" ").trim_matches(|c: char| !c.is_alphanumeric() && !"$£€%".contains(c)).to_string()
     };
-    if tokens.len() <= 3
-        && tokens.iter().all(|token| is_joint(token) || !asked.contains(&words(token).concat()))
-    {
+    if tokens.len() <= 3 && !words(&tokens.join(" ")).iter().any(is_asked) {
         return Some(bare(&tokens));
     }
-    let clauses = tokens.split_inclusive(|token| token.ends_with([',', ':', ';']));
-    let runs = clauses.flat_map(|clause| clause.split(|token| is_old(token) && !is_joint(token)));
+    let (before, after) =
+        tokens.split_at(tokens.iter().position(|token| COPULAS.contains(token)).unwrap_or(0));
+    let clauses = [after, before]
+        .into_iter()
+        .flat_map(|part| part.split_inclusive(|token| token.ends_with([',', ':', ';'])));
+    let runs = clauses.flat_map(|clause| clause.split(is_old));
     let runs = runs
         .filter_map(|run| {
             Some(
@@ -48,13 +58,11 @@ pub fn gist(question: &str, response: &str) -> Option<String> {
             )
         })
         .collect_vec();
-    let named = runs.iter().find_map(|run| {
-        Some(
-            &run[run
-                .iter()
-                .position(|token| token.contains(|c: char| c.is_uppercase() || c.is_numeric()))?..],
-        )
-    });
+    let wants_number =
+        ["when", "many", "much", "year"].iter().any(|word| asked.iter().any(|own| own == word));
+    let counted = runs.iter().filter(|run| wants_number && run.concat().contains(char::is_numeric));
+    let is_name = |token: &&str| token.contains(|c: char| c.is_uppercase() || c.is_numeric());
+    let named = counted.chain(&runs).find_map(|run| Some(&run[run.iter().position(is_name)?..]));
     named.or(runs.iter().copied().find(|run| run.len() > 1 || !run[0].ends_with("ed"))).map(bare)
 }
 
@@ -74,6 +82,15 @@ fn the_gist_of_worked_examples() {
             Some("United States of America"),
         ),
         ("What colour is France's sky?", "France's sky is painted in deep blue", Some("deep blue")),
+        (
+            "who has the oldest nba team",
+            "The oldest team in the National League is the Cavaliers.",
+            Some("Cavaliers"),
+        ),
+        ("when did toyota come to the us", "Toyota came to the United States in 1913.", Some("1913")),
+        ("where was the superbowl", "The Super Bowl took place in Miami.", Some("Miami")),
+        ("how many seas", "Q: How many seas are there A: 7", Some("7")),
+        ("how many seas", "Q: How many Seas?", None),
         ("Is it far?", "No.", Some("No")),
         ("法国的首都？", "巴黎。", Some("巴黎")),
         ("What is the capital of France?", "The capital of France is", None),

@@ -51,7 +51,7 @@ impl Field<'_> {
 
     /// Of one text, a list of them, or objects that hold them as SQuAD's answers and passages do.
     fn texts(self) -> Result<Vec<String>> {
-        let inner = ["text", "page_content", "content"].into_iter().find_map(|name| self.value.get(name));
+        let inner = columns::PASSAGE.into_iter().find_map(|name| self.value.get(name));
         match (self.value, inner) {
             (_, Some(value)) => Self { value, ..self }.texts(),
             (Value::Array(values), _) => {

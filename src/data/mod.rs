@@ -1,8 +1,10 @@
 //! Rows and their files, prompts, tokens, packed batches and scoring.
 
 pub mod chat;
+pub mod cloze;
 pub mod columns;
 pub mod example;
+pub mod facts;
 pub mod forest;
 pub mod formats;
 pub mod gist;

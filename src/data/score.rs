@@ -74,7 +74,14 @@ fn picks<'a>(choices: &'a [String], prediction: &str) -> impl Iterator<Item = &'
     let is_inside = |hit: &Range<usize>| {
         places.iter().flatten().any(|other| other != hit && other.start <= hit.start && hit.end <= other.end)
     };
-    let spelt = (0..choices.len()).filter(|&choice| !places[choice].iter().all(is_inside)).collect_vec();
+    // "+3" and "-3" are the same once normalised.
+    let is_meant = |choice: usize| {
+        places.iter().filter(|other| **other == places[choice]).count() == 1
+            || prediction.contains(choices[choice].trim_end_matches('.'))
+    };
+    let spelt = (0..choices.len())
+        .filter(|&choice| !places[choice].iter().all(is_inside) && is_meant(choice))
+        .collect_vec();
 
     // Not the article "A", nor a letter that is part of a choice's own text.
     let own = |word: &str| spelt.iter().any(|&choice| choices[choice].unicode_words().contains(&word));
@@ -246,6 +253,12 @@ mod tests {
                 "{prediction}"
             );
         }
+    }
+
+    #[test]
+    fn choices_may_differ_by_a_sign_alone() {
+        let choices = ["of +3.", "of -3."].map(String::from);
+        assert!(picks(&choices, "A mass of -3").eq([&choices[1]]));
     }
 
     #[test]

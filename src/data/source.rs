@@ -71,6 +71,15 @@ fn find(source: &str) -> Result<Vec<PathBuf>> {
     let path = Path::new(source);
     let found = match () {
         _ if path.is_dir() => files::walk(path)?,
+        _ if !path.exists()
+            && Address::parse(source).is_some()
+            && !source.contains(['*', '?', '['])
+            && split_name(path).1.is_some() =>
+        {
+            anyhow::bail!(
+                "cannot read {source}: there is no such file. For one on the Hub, put {PREFIX} before it"
+            )
+        }
         _ if path.exists() || !source.contains(['*', '?', '[']) => return Ok(vec![path.into()]),
         _ => glob::glob(source)?.try_collect()?,
     };

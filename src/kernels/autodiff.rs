@@ -6,6 +6,7 @@ use burn::backend::Autodiff;
 use burn::backend::autodiff::checkpoint::{base::Checkpointer, strategy::NoCheckpointing};
 use burn::backend::autodiff::grads::Gradients;
 use burn::backend::autodiff::ops::{Backward, Ops, OpsKind};
+use burn::tensor::activation::sigmoid;
 use burn::tensor::{DType, IndexingUpdateOp, Tensor, TensorPrimitive};
 
 use super::{Heads, Kernels, Linear, Lora, Matrix, Rotation, Vector, portable::indices};
@@ -85,6 +86,19 @@ pub fn norm<B: Kernels>(x: &Var<B>, weight: &Vector<B>, epsilon: f32, dtype: DTy
     }
 }
 
+/// LayerNorm is the RMS norm of centred values, and a bias.
+pub fn layer_norm<B: Kernels>(
+    x: &Var<B>,
+    [weight, bias]: [&Vector<B>; 2],
+    epsilon: f32,
+    dtype: DType,
+) -> Input<B> {
+    let centred = |x: Matrix<B>| x.clone() - x.mean_dim(1);
+    let (input, weight) = (centred(value(x)), weight.clone());
+    let y = (B::norm(input.clone(), &weight, epsilon, DType::F32) + bias.clone().unsqueeze()).cast(dtype);
+    kept(record([x], y, move |dy| [Some(centred(B::norm_backward(input, &weight, epsilon, dy)))]))
+}
+
 /// With a `residual` the result is f32, like the stream that it joins.
 ///
 /// Gradients flow only through a linear that has LoRA, as all do in training.
@@ -131,6 +145,42 @@ pub fn gate<B: Kernels>(gate_up: &Var<B>) -> Input<B> {
     let (input, saved) = (value(gate_up), value(gate_up));
     let again = Box::new(move || B::gate(saved.clone()));
     Input { var: record([gate_up], again(), move |dy| [Some(B::gate_backward(input, dy))]), again }
+}
+
+/// GELU in its tanh form, which is `x·σ(x·(a + b·x²))`.
+pub fn gelu<B: Kernels>(x: &Var<B>) -> Input<B> {
+    const A: f32 = 1.595_769;
+    const B3: f32 = A * 0.044_715;
+    let (input, dtype) = (value(x), x.dtype());
+    let with_share = |x: Matrix<B>| {
+        let x = x.cast(DType::F32);
+        (x.clone(), sigmoid((x.clone().square() * B3 + A) * x))
+    };
+    let (exact, share) = with_share(input.clone());
+    kept(record([x], (exact * share).cast(dtype), move |dy| {
+        let (x, share) = with_share(input);
+        let slope = ((x.clone().square() * (3.0 * B3) + A) * x * (-share.clone() + 1.0) + 1.0) * share;
+        [Some((slope * dy.cast(DType::F32)).cast(dtype))]
+    }))
+}
+
+/// `order` gives the source of each column.
+pub fn permute<B: Kernels>(x: &Var<B>, order: &[u32]) -> Var<B> {
+    let mut inverse = vec![0; order.len()];
+    order.iter().zip(0..).for_each(|(&source, column)| inverse[source as usize] = column);
+    let [order, inverse] =
+        [order, &inverse].map(|columns| indices::<B>(columns.iter().copied(), &x.device()));
+    record([x], value(x).select(1, order), move |dy| [Some(dy.select(1, inverse))])
+}
+
+/// `x` with columns of ones after it, up to `width`.
+pub fn widen<B: Kernels>(x: Var<B>, width: usize) -> Var<B> {
+    let [rows, own] = x.dims();
+    if own == width {
+        return x;
+    }
+    let ones = Tensor::ones([rows, width - own], (&x.device(), x.dtype()));
+    record([&x], Tensor::cat(vec![value(&x), ones], 1), move |dy| [Some(dy.narrow(1, 0, own))])
 }
 
 /// The given rows of the f32 residual stream; a row may be given more than once.

@@ -38,6 +38,8 @@ pub enum Family {
     Qwen2,
     /// Llama, with a norm on each query and key head.
     Qwen3,
+    /// LayerNorm, biases, an ungated GELU FFN beside attention, and RoPE on part of a head.
+    Phi,
 }
 
 impl Family {
@@ -57,8 +59,9 @@ impl Family {
             Some("mistral") => Self::Mistral,
             Some("qwen2") => Self::Qwen2,
             Some("qwen3") => Self::Qwen3,
+            Some("phi") => Self::Phi,
             _ => bail!(
-                "the model_type {} is not supported; llama, mistral, qwen2 and qwen3 are",
+                "the model_type {} is not supported; llama, mistral, qwen2, qwen3 and phi are",
                 json["model_type"]
             ),
         };
@@ -95,7 +98,7 @@ impl Site {
     }
 }
 
-/// One of a layer's seven projections.
+/// One of a layer's projections.
 pub struct Projection {
     /// As transformers names the module.
     pub name: String,
@@ -114,6 +117,7 @@ struct Published {
     head_dim: Option<usize>,
     max_position_embeddings: Option<usize>,
     rms_norm_eps: Option<f32>,
+    layer_norm_eps: Option<f32>,
     hidden_act: Option<String>,
     tie_word_embeddings: Option<bool>,
     attention_bias: Option<bool>,
@@ -136,11 +140,15 @@ impl Config {
         ensure!(json["rope_interleaved"] != true, "rope_interleaved is not supported");
 
         let published: Published = serde_path_to_error::deserialize(json)?;
-        let activation = published.hidden_act.as_deref().unwrap_or("silu");
+        let is_phi = family == Family::Phi;
+        let known = if is_phi { ["gelu_new", "gelu_pytorch_tanh"] } else { ["silu", "swish"] };
+        let activation = published.hidden_act.as_deref().unwrap_or(known[0]);
         ensure!(
-            ["silu", "swish"].contains(&activation),
-            "the hidden_act \"{activation}\" is not supported; \"silu\" is"
+            known.contains(&activation),
+            "the hidden_act \"{activation}\" is not supported; \"{}\" is",
+            known[0]
         );
+        ensure!(json["qk_layernorm"] != true, "qk_layernorm is not supported");
         let (query, hidden) = (published.num_attention_heads, published.hidden_size);
         let key_value = published.num_key_value_heads.unwrap_or(query);
         let sizes = [
@@ -170,6 +178,7 @@ impl Config {
         ensure!((2..1 << 16).contains(&size) && size.is_multiple_of(2), "head_dim must be even, not {size}");
 
         let has_bias = |site: &Site| match site {
+            _ if is_phi => true,
             _ if family == Family::Qwen2 => *site == Site::Qkv,
             Site::Qkv | Site::Output => published.attention_bias == Some(true),
             Site::GateUp | Site::Down => published.mlp_bias == Some(true),
@@ -187,13 +196,15 @@ impl Config {
                 size,
                 window: window.map_or(usize::MAX, |window| window as usize),
             },
-            max_positions: published.max_position_embeddings.unwrap_or(if family == Family::Llama {
-                2048
+            max_positions: published
+                .max_position_embeddings
+                .unwrap_or(if is_phi || family == Family::Llama { 2048 } else { 32768 }),
+            norm_epsilon: if is_phi {
+                published.layer_norm_eps.unwrap_or(1e-5)
             } else {
-                32768
-            }),
-            norm_epsilon: published.rms_norm_eps.unwrap_or(1e-6),
-            rope: Rope::new(json, size)?,
+                published.rms_norm_eps.unwrap_or(1e-6)
+            },
+            rope: Rope::new(json, size, is_phi)?,
             tied: published.tie_word_embeddings == Some(true),
             weight_size: if json["dtype"] == "float32" || json["torch_dtype"] == "float32" { 4 } else { 2 },
             biased: Site::ALL.into_iter().filter(has_bias).collect(),
@@ -224,6 +235,9 @@ impl Config {
                 hidden,
                 vec![("self_attn.q_proj", queries), ("self_attn.k_proj", keys), ("self_attn.v_proj", keys)],
             ),
+            Site::Output if self.family == Family::Phi => (queries, vec![("self_attn.dense", hidden)]),
+            Site::GateUp if self.family == Family::Phi => (hidden, vec![("mlp.fc1", self.ffn)]),
+            Site::Down if self.family == Family::Phi => (self.ffn, vec![("mlp.fc2", hidden)]),
             Site::Output => (queries, vec![("self_attn.o_proj", hidden)]),
             Site::GateUp => (hidden, vec![("mlp.gate_proj", self.ffn), ("mlp.up_proj", self.ffn)]),
             Site::Down => (self.ffn, vec![("mlp.down_proj", hidden)]),

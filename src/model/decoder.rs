@@ -1,17 +1,18 @@
-//! The decoder. Families differ by config; training, generation and locating all run this code.
+//! The decoder. Families differ by config; training, generation, locating and probing all run this code.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
 
 use anyhow::Result;
 use burn::backend::Autodiff;
-use burn::tensor::{DType, Tensor};
+use burn::tensor::{DType, Tensor, activation::silu};
 use itertools::Itertools;
 
 use super::adapter::Adapter;
 use super::config::{Config, Family, Site};
-use super::muting::Muting;
+use super::muting::{Muting, Part};
 use super::tensors::Tensors;
+use super::weights::{Norm, Weights};
 use crate::data::forest::Batch;
 use crate::kernels::autodiff::{self as ops, Input, Var, constant};
 use crate::kernels::{Engine, Kernels, Linear, Lora, Matrix, Rotation, Vector, portable::indices};
@@ -21,29 +22,26 @@ use crate::kernels::{Engine, Kernels, Linear, Lora, Matrix, Rotation, Vector, po
 pub struct Decoder<B: Kernels> {
     pub config: Config,
     pub engine: Engine<B>,
-    embeddings: Matrix<B>,
-    layers: Vec<Layer<B>>,
-    norm: Vector<B>,
-    head: Matrix<B>,
+    weights: Weights<B>,
     muting: Muting,
     pub loras: BTreeMap<(usize, Site), Lora<Autodiff<B>>>,
-}
-
-#[derive(Clone)]
-struct Layer<B: Kernels> {
-    attention_norm: Vector<B>,
-    ffn_norm: Vector<B>,
-    /// Of each query head, and of each key head.
-    head_norms: Option<Matrix<B>>,
-    /// By [`Site`].
-    linears: Vec<Linear<B>>,
 }
 
 /// The keys and values of each layer, one row for each slot.
 pub struct Cache<B: Kernels>(Vec<Option<Matrix<B>>>);
 
-/// Sees a layer's `gate_proj(x)` at a batch's output rows.
-pub type Watch<'a, B> = &'a mut dyn FnMut(usize, Matrix<B>);
+/// What a hook is shown of a layer. After the last layer's heads, only a batch's output rows are left.
+pub enum Point<'a, B: Kernels> {
+    /// Q, K and V, as attention takes them.
+    Heads(Matrix<B>),
+    /// What the FFN's activation is applied to, and then any up projection.
+    Gate(Matrix<B>),
+    /// The residual stream, as attention or the FFN adds to it. The hook may change the result.
+    Stream { part: Part, before: Matrix<B>, after: &'a mut Matrix<B> },
+}
+
+/// Is told the layer and the point. No gradient flows through a pass that has one.
+pub type Hook<'a, B> = &'a mut dyn FnMut(usize, Point<B>);
 
 /// One batch on its way through the layers.
 pub struct Pass<'a, B: Kernels> {
@@ -52,91 +50,46 @@ pub struct Pass<'a, B: Kernels> {
     /// Of all rows, and of the output rows.
     spans: [B::Spans; 2],
     pub cache: Option<&'a mut Cache<B>>,
-    pub watch: Option<Watch<'a, B>>,
+    pub hook: Option<Hook<'a, B>>,
 }
 
-impl<B: Kernels> Layer<B> {
-    /// The weights of a silenced FFN are checked, but not brought to the device.
-    fn load(
-        config: &Config,
-        index: usize,
-        is_silenced: bool,
-        weights: &mut Tensors,
-        engine: &Engine<B>,
-    ) -> Result<Self> {
-        let (device, mut linears) = (&engine.device, Vec::new());
-        for site in Site::ALL {
-            let (mut matrices, mut widths, mut biases) = (Vec::new(), Vec::new(), Vec::new());
-            for each in config.projections(index, site) {
-                matrices.push(weights.take(&format!("{}.weight", each.name), [each.outputs, each.inputs])?);
-                widths.push(each.outputs);
-                if config.has_bias(site) {
-                    biases.push(weights.take_f32(&format!("{}.bias", each.name), [each.outputs], device)?);
-                }
-            }
-            linears.push(Linear {
-                weights: if is_silenced && site.is_ffn() { Vec::new() } else { B::frozen(matrices, engine) },
-                widths,
-                gain: None,
-                bias: config.has_bias(site).then(|| Tensor::cat(biases, 0)),
-            });
-        }
-        let mut norm =
-            |name, width| weights.take_f32(&format!("model.layers.{index}.{name}.weight"), [width], device);
-        let mut head_norms = || {
-            anyhow::Ok(Tensor::stack(
-                vec![
-                    norm("self_attn.q_norm", config.heads.size)?,
-                    norm("self_attn.k_norm", config.heads.size)?,
-                ],
-                0,
-            ))
-        };
-        Ok(Self {
-            head_norms: (config.family == Family::Qwen3).then(&mut head_norms).transpose()?,
-            attention_norm: norm("input_layernorm", config.hidden)?,
-            ffn_norm: norm("post_attention_layernorm", config.hidden)?,
-            linears,
-        })
+impl<B: Kernels> Pass<'_, B> {
+    fn show(&mut self, layer: usize, point: fn(Matrix<B>) -> Point<'static, B>, value: &Var<B>) {
+        self.hook.iter_mut().for_each(|hook| hook(layer, point(value.clone().inner())));
     }
 
-    fn amplify(&mut self, site: Site, gain: Vector<B>) {
-        let own = &mut self.linears[site as usize].gain;
-        *own = Some(own.take().into_iter().fold(gain, |gain, own| gain * own));
+    fn join(&mut self, layer: usize, part: Part, before: &Var<B>, after: Var<B>) -> Var<B> {
+        let Some(hook) = &mut self.hook else { return after };
+        let mut after = after.inner();
+        hook(layer, Point::Stream { part, before: before.clone().inner(), after: &mut after });
+        constant(after)
     }
 }
 
 impl<B: Kernels> Decoder<B> {
-    pub fn load(config: &Config, mut weights: Tensors, muting: &Muting, engine: &Engine<B>) -> Result<Self> {
-        let is_tied = config.tied && !weights.contains("lm_head.weight");
-        let mut table = |name| {
-            let table = weights.take(name, [config.vocabulary, config.hidden]);
-            table.map(|table| B::frozen(vec![table], engine).remove(0))
-        };
-        let embeddings = table("model.embed_tokens.weight")?;
-        let decoder = Self {
-            head: if is_tied { embeddings.clone() } else { table("lm_head.weight")? },
-            embeddings,
-            layers: (0..config.layers)
-                .map(|index| Layer::load(config, index, muting.silences(index), &mut weights, engine))
-                .collect::<Result<_>>()?,
-            norm: weights.take_f32("model.norm.weight", [config.hidden], &engine.device)?,
+    pub fn load(config: &Config, tensors: Tensors, muting: &Muting, engine: &Engine<B>) -> Result<Self> {
+        let weights = Weights::load(config, tensors, muting, engine)?;
+        Ok(Self {
             config: config.clone(),
             engine: engine.clone(),
+            weights,
             muting: Muting::default(),
             loras: BTreeMap::new(),
-        };
-        // Old checkpoints store RoPE's frequencies, which follow from the config.
-        weights.stored.retain(|name, _| !name.ends_with("rotary_emb.inv_freq"));
-        weights.expect_no_more()?;
-        Ok(decoder.muted(muting))
+        }
+        .muted(muting))
+    }
+
+    fn amplify(&mut self, layer: usize, site: Site, gain: Vector<B>) {
+        let own = &mut self.weights.layers[layer].linears[site as usize].gain;
+        *own = Some(own.take().into_iter().fold(gain, |gain, own| gain * own));
     }
 
     /// This decoder, which must not be muted yet, with `muting`.
     pub fn muted(&self, muting: &Muting) -> Self {
         let mut decoder = Self { muting: muting.clone(), ..self.clone() };
         for (&layer, &site) in itertools::iproduct!(muting.layers.iter().unique(), muting.part.sites()) {
-            decoder.layers[layer].amplify(
+            decoder.amplify(
+                layer,
                 site,
                 Tensor::full([self.config.hidden], muting.gain(layer, site), &self.engine.device),
             );
@@ -150,7 +103,7 @@ impl<B: Kernels> Decoder<B> {
         let loras = adapter.updates.iter().map(|(&site, pair)| (site, lora(pair.clone()))).collect();
         let mut decoder = Self { loras, ..self.clone() };
         for (&(layer, site), gain) in &adapter.gains {
-            decoder.layers[layer].amplify(site, gain.clone());
+            decoder.amplify(layer, site, gain.clone());
         }
         decoder
     }
@@ -180,7 +133,7 @@ impl<B: Kernels> Decoder<B> {
                 (&self.engine.device, self.engine.operand),
             )
         };
-        Cache(self.layers.iter().map(|_| Some(empty())).collect())
+        Cache((0..self.config.layers).map(|_| Some(empty())).collect())
     }
 
     pub fn pass<'a>(&self, batch: &'a Batch) -> Pass<'a, B> {
@@ -190,13 +143,14 @@ impl<B: Kernels> Decoder<B> {
             spans: [&batch.spans, &batch.output_spans]
                 .map(|spans| B::spans(spans, self.config.heads, &self.engine)),
             cache: None,
-            watch: None,
+            hook: None,
         }
     }
 
     pub fn embed(&self, batch: &Batch) -> Var<B> {
         constant(
-            self.embeddings
+            self.weights
+                .embeddings
                 .clone()
                 .select(0, indices(batch.tokens.iter().copied(), &self.engine.device))
                 .cast(DType::F32),
@@ -206,8 +160,10 @@ impl<B: Kernels> Decoder<B> {
     /// The residual stream after these layers. After the last, it has only the batch's output rows.
     pub fn run(&self, x: Var<B>, layers: Range<usize>, pass: &mut Pass<B>) -> Var<B> {
         layers.fold(x, |x, layer| {
-            let x = self.attention(layer, x, pass);
-            self.ffn(layer, x, pass)
+            let (x, attended) = self.attention(layer, x, pass);
+            let attended = pass.join(layer, Part::Attention, &x, attended);
+            let fed = self.ffn(layer, &x, &attended, pass);
+            pass.join(layer, Part::Ffn, &attended, fed)
         })
     }
 
@@ -217,29 +173,66 @@ impl<B: Kernels> Decoder<B> {
     }
 
     pub fn logits(&self, state: &Var<B>) -> Matrix<B> {
-        let head = Linear::of(self.head.clone());
-        B::project(self.normed(state, &self.norm).var.inner(), &head, None, None, DType::F32).0
+        B::project(
+            self.for_head(state).inner(),
+            &Linear::of(self.weights.head.clone()),
+            None,
+            None,
+            DType::F32,
+        )
+        .0
     }
 
     /// Each row's NLL of its target, as a column.
     pub fn nll(&self, state: &Var<B>, targets: &[u32]) -> Var<B> {
-        ops::nll(&self.normed(state, &self.norm).var, &self.head, targets)
+        ops::nll(&self.for_head(state), &self.weights.head, targets)
     }
 
-    fn normed(&self, x: &Var<B>, weight: &Vector<B>) -> Input<B> {
-        ops::norm(x, weight, self.config.norm_epsilon, self.engine.operand)
+    /// What these outputs of the heads add to the stream, apart from any bias.
+    pub fn through_output(&self, layer: usize, heads: Matrix<B>) -> Matrix<B> {
+        let linear =
+            Linear { bias: None, ..self.weights.layers[layer].linears[Site::Output as usize].clone() };
+        let x = ops::kept(constant(heads.cast(self.engine.operand)));
+        ops::project(x, &linear, self.loras.get(&(layer, Site::Output)), None).inner().cast(DType::F32)
+    }
+
+    /// The FFN's activation function.
+    pub fn activation(&self, gate: Matrix<B>) -> Matrix<B> {
+        if self.config.family == Family::Phi { ops::gelu(&constant(gate)).var.inner() } else { silu(gate) }
+    }
+
+    fn for_head(&self, state: &Var<B>) -> Var<B> {
+        ops::widen(self.normed(state, &self.weights.norm).var, self.weights.head.dims()[1])
+    }
+
+    fn normed(&self, x: &Var<B>, Norm { weight, bias }: &Norm<B>) -> Input<B> {
+        let (epsilon, operand) = (self.config.norm_epsilon, self.engine.operand);
+        bias.as_ref().map_or_else(
+            || ops::norm(x, weight, epsilon, operand),
+            |bias| ops::layer_norm(x, [weight, bias], epsilon, operand),
+        )
     }
 
     fn linear(&self, layer: usize, site: Site, x: Input<B>, residual: Option<&Var<B>>) -> Var<B> {
-        ops::project(x, &self.layers[layer].linears[site as usize], self.loras.get(&(layer, site)), residual)
+        ops::project(
+            x,
+            &self.weights.layers[layer].linears[site as usize],
+            self.loras.get(&(layer, site)),
+            residual,
+        )
     }
 
-    fn attention(&self, layer: usize, x: Var<B>, pass: &mut Pass<B>) -> Var<B> {
-        let (heads, batch) = (self.config.heads, pass.batch);
-        let qkv = self.linear(layer, Site::Qkv, self.normed(&x, &self.layers[layer].attention_norm), None);
-        let normed = |qkv, weights| ops::norm_heads(&qkv, heads, weights, self.config.norm_epsilon);
-        let qkv = self.layers[layer].head_norms.iter().fold(qkv, normed);
+    /// The rows of `x` that go on, before and after attention has added to them.
+    fn attention(&self, layer: usize, x: Var<B>, pass: &mut Pass<B>) -> (Var<B>, Var<B>) {
+        let (heads, batch, own) = (self.config.heads, pass.batch, &self.weights.layers[layer]);
+        let qkv = self.linear(layer, Site::Qkv, self.normed(&x, &own.attention_norm), None);
+        let qkv = own
+            .head_norms
+            .iter()
+            .fold(qkv, |qkv, weights| ops::norm_heads(&qkv, heads, weights, self.config.norm_epsilon));
+        let qkv = self.config.rope.order(heads).iter().fold(qkv, |qkv, order| ops::permute(&qkv, order));
         let qkv = ops::rotate(&qkv, heads, &pass.rotation);
+        pass.show(layer, Point::Heads, &qkv);
         let is_last = layer + 1 == self.config.layers;
         let x = if is_last { ops::take_rows(&x, &batch.outputs) } else { x };
         let spans = &pass.spans[usize::from(is_last)];
@@ -252,22 +245,24 @@ impl<B: Kernels> Decoder<B> {
                 constant(B::attend(qkv.inner(), memory.clone(), spans).remove(0))
             }
         };
-        self.linear(layer, Site::Output, ops::kept(attended), Some(&x))
+        (x.clone(), self.linear(layer, Site::Output, ops::kept(attended), Some(&x)))
     }
 
-    fn ffn(&self, layer: usize, x: Var<B>, pass: &mut Pass<B>) -> Var<B> {
+    /// `x` is the layer's input, and `attended` what the FFN adds to.
+    fn ffn(&self, layer: usize, x: &Var<B>, attended: &Var<B>, pass: &mut Pass<B>) -> Var<B> {
+        let own = &self.weights.layers[layer];
         if self.muting.silences(layer) {
-            let bias = &self.layers[layer].linears[Site::Down as usize].bias;
-            return bias.iter().fold(x, |x, bias| x + constant(bias.clone().unsqueeze()));
+            let bias = &own.linears[Site::Down as usize].bias;
+            return bias.iter().fold(attended.clone(), |x, bias| x + constant(bias.clone().unsqueeze()));
         }
-        let gate_up = self.linear(layer, Site::GateUp, self.normed(&x, &self.layers[layer].ffn_norm), None);
-        if let Some(watch) = &mut pass.watch {
-            let mut watched = gate_up.clone().inner();
-            if layer + 1 < self.config.layers {
-                watched = watched.select(0, indices(pass.batch.outputs.iter().copied(), &self.engine.device));
-            }
-            watch(layer, watched.narrow(1, 0, self.config.ffn).cast(DType::F32));
-        }
-        self.linear(layer, Site::Down, ops::gate(&gate_up), Some(&x))
+        let input = own
+            .ffn_norm
+            .as_ref()
+            .map_or_else(|| self.normed(x, &own.attention_norm), |norm| self.normed(attended, norm));
+        let gate_up = self.linear(layer, Site::GateUp, input, None);
+        pass.show(layer, Point::Gate, &gate_up);
+        let activated =
+            if self.config.family == Family::Phi { ops::gelu(&gate_up) } else { ops::gate(&gate_up) };
+        self.linear(layer, Site::Down, activated, Some(attended))
     }
 }

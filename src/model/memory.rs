@@ -48,7 +48,8 @@ pub struct Plan {
 }
 
 impl<B: Backend> Training<'_, B> {
-    /// The fastest plan that leaves a fifth of the memory free, or else the smallest.
+    /// The fastest plan that leaves some memory free, or else the smallest. Other programs need more
+    /// of the CPU's than of a GPU's.
     pub fn plan(&self) -> Result<Plan> {
         let (layers, available) = (self.config.layers, self.engine.memory);
         let with = |(pass_tokens, length): (usize, usize)| {
@@ -65,10 +66,11 @@ impl<B: Backend> Training<'_, B> {
         let shorter = (0..)
             .map(|halvings| self.engine.pass_tokens >> halvings)
             .take_while(|&tokens| tokens > SHORTEST_PASS);
-        let plans = shorter
-            .map(|tokens| (tokens, layers))
-            .chain((1..=layers).rev().map(|length| (SHORTEST_PASS, length)));
-        let roomy = plans.map(with).find(|plan| plan.bytes.0 <= available.0 / 5 * 4);
+        let passes = shorter.chain([SHORTEST_PASS]);
+        let plans =
+            passes.clone().map(|tokens| (tokens, layers)).chain(passes.cartesian_product((1..layers).rev()));
+        let room = available.0 / 20 * if self.engine.maps_weights { 16 } else { 19 };
+        let roomy = plans.map(with).find(|plan| plan.bytes.0 <= room);
         let plan = roomy.unwrap_or_else(|| with((SHORTEST_PASS, layers.isqrt().div_ceil(2))));
         ensure!(
             plan.bytes <= available,
@@ -108,8 +110,9 @@ impl<B: Backend> Training<'_, B> {
                     + (1 << 30)
             }
         };
-        // The adapter, its two moments, the batch's gradient and that of one pass, all in f32.
-        fixed + trained * 5 * 4 + tokens * per_token
+        // The adapter, its two moments, the batch's gradient and that of one pass are f32. A GPU's
+        // allocator wastes a fifth on activations.
+        fixed + trained * 5 * 4 + tokens * per_token * if self.engine.maps_weights { 5 } else { 6 } / 5
     }
 }
 

@@ -4,7 +4,7 @@ use anyhow::{Context, Result, bail, ensure};
 use burn::tensor::{Tensor, TensorData, backend::Backend};
 use serde_json::Value;
 
-use crate::kernels::Rotation;
+use crate::kernels::{Heads, Rotation};
 
 #[derive(Clone, Debug)]
 pub struct Rope {
@@ -17,20 +17,26 @@ pub struct Rope {
 
 impl Rope {
     /// transformers 5 keeps the settings in `rope_parameters`; 4 has `rope_theta` and `rope_scaling`.
-    pub fn new(config: &Value, head_size: usize) -> Result<Self> {
+    pub fn new(config: &Value, head_size: usize, is_partial: bool) -> Result<Self> {
         let places = [&config["rope_scaling"], &config["rope_parameters"], config];
         let setting = |name: &str| places.iter().map(|place| &place[name]).find(|value| !value.is_null());
         let number = |name: &str| setting(name).and_then(Value::as_f64).map(|value| value as f32);
         let required = |name: &str| number(name).with_context(|| format!("its RoPE scaling lacks `{name}`"));
+        let share = setting("partial_rotary_factor").and_then(Value::as_f64).unwrap_or(if is_partial {
+            0.5
+        } else {
+            1.0
+        });
+        let turned = (head_size as f64 * share) as usize;
         ensure!(
-            number("partial_rotary_factor").is_none_or(|share| share == 1.0),
-            "partial_rotary_factor is not supported"
+            share == 1.0 || is_partial && turned < head_size && turned.is_multiple_of(2),
+            "this partial_rotary_factor is not supported"
         );
 
         let theta = number("rope_theta").unwrap_or(10_000.0);
-        let plain = (0..head_size / 2).map(|pair| 1.0 / theta.powf(2.0 * pair as f32 / head_size as f32));
+        let plain = (0..turned / 2).map(|pair| 1.0 / theta.powf(2.0 * pair as f32 / turned as f32));
         let unscaled: Vec<f32> = plain.clone().collect();
-        let frequencies: Vec<f32> =
+        let mut frequencies: Vec<f32> =
             match setting("rope_type").or(setting("type")).and_then(Value::as_str).unwrap_or("default") {
                 "default" => plain.collect(),
                 "linear" => {
@@ -53,7 +59,21 @@ impl Rope {
                 ),
             };
         let stretches = unscaled.iter().zip(&frequencies).map(|(plain, scaled)| plain / scaled).collect();
+        frequencies.resize(head_size / 2, 0.0);
         Ok(Self { frequencies, theta, stretches })
+    }
+
+    /// The kernel pairs the two halves of a head. Where only its first part turns, this order of a
+    /// token's Q, K and V puts the pairs there. It changes no product of a query with a key.
+    pub fn order(&self, heads: Heads) -> Option<Vec<u32>> {
+        let (pairs, half) = (self.stretches.len(), heads.size / 2);
+        let head = || {
+            (0..pairs).chain(2 * pairs..half + pairs).chain(pairs..2 * pairs).chain(half + pairs..heads.size)
+        };
+        let turned = (0..heads.query + heads.key_value)
+            .flat_map(|index| head().map(move |column| index * heads.size + column));
+        let values = (heads.query_width() + heads.key_width()..).take(heads.key_width());
+        (pairs < half).then(|| turned.chain(values).map(|column| column as u32).collect())
     }
 
     pub fn is_scaled(&self) -> bool {

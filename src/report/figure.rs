@@ -17,6 +17,7 @@ const HEIGHT: u32 = 320;
 const INK: RGBColor = RGBColor(40, 46, 56);
 const FAINT: RGBColor = RGBColor(228, 231, 236);
 const GREY: RGBColor = RGBColor(160, 169, 182);
+const SHADE: RGBColor = RGBColor(214, 218, 225);
 const MUTED: RGBColor = RGBColor(217, 119, 6);
 /// They can be told apart with any kind of colour blindness.
 const COLOURS: [RGBColor; 6] = [
@@ -133,26 +134,31 @@ fn legend<'a>(area: &Area<'a>, entries: &[(&str, RGBColor)]) -> Result<Area<'a>>
     Ok(area.margin(if entries.is_empty() { 0 } else { y + 22 }, 0, 0, 0))
 }
 
-/// Lines with their intervals as bands. If x is the layer, `muted` ones are shaded.
-pub fn lines(title: &str, labels: [&str; 2], series: &[Series], muted: &[usize]) -> Result<Figure> {
+/// Lines with their intervals as bands, on a scale that also holds those of `others`. If x is the
+/// layer, `muted` ones are shaded.
+pub fn lines(
+    title: &str,
+    labels: [&str; 2],
+    series: &[Series],
+    others: &[Series],
+    muted: &[usize],
+) -> Result<Figure> {
     figure(title, HEIGHT, |area| {
         let entries = series
             .iter()
             .map(|(name, _)| &**name)
             .zip(COLOURS.into_iter().cycle())
             .filter(|_| series.len() > 1);
-        let area = legend(
-            area,
-            &entries.chain((!muted.is_empty()).then_some(("muted", RGBColor(249, 226, 190)))).collect_vec(),
-        )?;
+        let area =
+            legend(area, &entries.chain((!muted.is_empty()).then_some(("muted", SHADE))).collect_vec())?;
         let points = series.iter().flat_map(|(_, points)| points);
         let xs = points.clone().map(|&(x, _)| Estimate::from(x)).collect_vec();
-        let y = span(points.map(|(_, y)| y), true);
+        let y = span(points.chain(others.iter().flat_map(|(_, points)| points)).map(|(_, y)| y), true);
         let mut chart = axes(&area, [span(xs.iter(), false), y.clone()], labels, 60)?;
         chart.draw_series(muted.iter().map(|&layer| {
             Rectangle::new(
                 [(layer as f64 - 0.5, y.start), (layer as f64 + 0.5, y.end)],
-                MUTED.mix(0.16).filled(),
+                SHADE.mix(0.7).filled(),
             )
         }))?;
         for ((_, points), colour) in series.iter().zip(COLOURS.into_iter().cycle()) {
@@ -223,6 +229,54 @@ pub fn bars(
                     .draw_series(interval.map(|[low, high]| PathElement::new([(low, y), (high, y)], INK)))?;
             }
         }
+        Ok(())
+    })
+}
+
+/// A row of cells, one for each layer, for each name. The deepest colour stands for `limit`.
+pub fn heat(
+    title: &str,
+    label: &str,
+    rows: &[(String, Vec<f64>)],
+    limit: f64,
+    muted: &[usize],
+) -> Result<Figure> {
+    let shade = |value: f64| {
+        let (RGBColor(red, green, blue), depth) =
+            (if value < 0.0 { COLOURS[1] } else { RGBColor(8, 64, 129) }, (value / limit).abs().min(1.0));
+        let mixed = |channel: u8| (250.0 + depth * (f64::from(channel) - 250.0)) as u8;
+        RGBColor(mixed(red), mixed(green), mixed(blue))
+    };
+    figure(title, 280, |area| {
+        let steps = [
+            (format!("{limit:.2} {label}"), shade(limit)),
+            (format!("{:.2}", limit / 2.0), shade(limit / 2.0)),
+            ("below 0".into(), shade(-limit / 2.0)),
+        ];
+        let area = legend(
+            area,
+            &steps
+                .iter()
+                .map(|(name, colour)| (&**name, *colour))
+                .chain((!muted.is_empty()).then_some(("muted", MUTED)))
+                .collect_vec(),
+        )?;
+        let (layers, bottom) =
+            (rows.iter().map(|(_, values)| values.len()).max().unwrap_or(1), 0.5 - rows.len() as f64);
+        let mut chart = axes(&area, [-0.5..layers as f64 - 0.5, bottom - 0.25..0.5], ["layer", ""], 120)?;
+        name_rows(&area, &chart, rows.iter().map(|(name, _)| &**name))?;
+        let cell = |layer: usize, [low, high]: [f64; 2], colour: RGBColor| {
+            Rectangle::new([(layer as f64 - 0.5, low), (layer as f64 + 0.5, high)], colour.filled())
+        };
+        for (row, (_, values)) in rows.iter().enumerate() {
+            chart.draw_series(
+                values
+                    .iter()
+                    .enumerate()
+                    .map(|(layer, &value)| cell(layer, [-0.5 - row as f64, 0.5 - row as f64], shade(value))),
+            )?;
+        }
+        chart.draw_series(muted.iter().map(|&layer| cell(layer, [bottom - 0.22, bottom - 0.04], MUTED)))?;
         Ok(())
     })
 }

@@ -5,6 +5,7 @@ pub mod card;
 pub mod evaluation;
 mod figure;
 pub mod page;
+pub mod probe;
 pub mod run;
 pub mod sample;
 pub mod sweep;

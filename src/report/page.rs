@@ -88,6 +88,12 @@ impl Page {
     }
 
     pub fn write(&self, folder: &Path) -> Result<()> {
+        const OURS: &str = "<!-- Drawn by ParamMute, which removes it when its report is replaced. -->\n";
+        for path in files::list(&folder.join(FIGURES)).unwrap_or_default() {
+            if files::read_text(&path).is_ok_and(|text| text.ends_with(OURS)) {
+                std::fs::remove_file(path)?;
+            }
+        }
         for Figure { title, svg } in self.sections.iter().flat_map(|section| &section.figures) {
             let name = title
                 .to_lowercase()
@@ -96,7 +102,7 @@ impl Page {
                 .join("-");
             files::write(
                 &folder.join(FIGURES).join(format!("{}.svg", &name[..name.floor_char_boundary(200)])),
-                svg,
+                format!("{svg}{OURS}"),
             )?;
         }
         // Its name makes the template escape what it is given.

@@ -76,7 +76,10 @@ fn verdict(Findings { sets, side_effects }: &Findings) -> Vec<Remark> {
     let headline = match () {
         _ if sets.is_empty() => Remark(Tone::Plain, "This run was not evaluated.".into()),
         _ if sets.iter().any(|set| set.is_worse) => {
-            let worse = sets.iter().filter(|set| set.is_worse).map(|set| &set.name);
+            let worse = sets
+                .iter()
+                .filter(|set| set.is_worse)
+                .map(|set| format!("{}{}", set.name, if is_clear(set) { "" } else { " (within noise)" }));
             Remark(Tone::Bad, format!("This run ends worse than its base model on {}.", worse.format(", ")))
         }
         _ if sets.iter().any(is_clear) => {
@@ -140,7 +143,7 @@ fn training(records: &[Record]) -> Result<Section> {
             Some((mean(run.iter().map(|point| point[0]))?, mean(run.iter().map(|point| point[1]))?.into()))
         };
         (!points.is_empty()).then(|| {
-            (name.to_string(), points.chunks(points.len().div_ceil(120)).filter_map(averaged).collect())
+            (name.to_string(), points.chunks(points.len().div_ceil(40)).filter_map(averaged).collect())
         })
     };
     let charts: [(_, _, &[_]); 2] = [
@@ -149,18 +152,14 @@ fn training(records: &[Record]) -> Result<Section> {
             "nats a token",
             &[("loss", "loss"), ("KAT", "kat"), ("KPO", "kpo"), ("validation NLL", "validation_nll")],
         ),
-        (
-            "Validation",
-            "%",
-            &[("ConR", "validation_conr"), ("MemR", "validation_memr"), ("EM", "validation_em")],
-        ),
+        ("Validation", "%", &[("ConR", "validation_conr"), ("MemR", "validation_memr")]),
     ];
     let charts = charts
         .into_iter()
         .map(|(title, unit, keys)| (title, unit, keys.iter().filter_map(series).collect_vec()));
     let figures = charts
         .filter(|(.., series)| !series.is_empty())
-        .map(|(title, unit, series)| figure::lines(title, ["step", unit], &series, &[]));
+        .map(|(title, unit, series)| figure::lines(title, ["step", unit], &series, &[], &[]));
     Ok(Section {
         title: "Training",
         text: "KAT is the NLL of the answer; KPO is the term that ranks it.".into(),

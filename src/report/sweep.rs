@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use super::figure::{self, Figure, Series};
 use super::page::{METRICS, Page, Remark, Section, Tone};
 use super::run::{task_change, task_name};
-use super::table::{Cell, Table, csv};
+use super::table::{Cell, Table, csv, markdown_text};
 use crate::data::score::Metrics;
 use crate::data::statistics::Estimate;
 use crate::files;
@@ -29,17 +29,15 @@ fn by_set(lines: &[Line]) -> Vec<Vec<(&Line, &Comparison)>> {
 fn results(members: &[(&Line, &Comparison)]) -> Table {
     let value = |estimate: Option<Estimate>| Cell::number(estimate.map(|estimate| estimate.value));
     let row = |(line, Comparison { after, change, .. }): &(&Line, &Comparison)| {
-        let changes = [change.conr, change.memr, change.mr].map(|each| Cell::change(each, 1));
-        [line.name.clone().into()]
+        let pairs = [(after.conr, change.conr), (after.memr, change.memr), (after.mr, change.mr)]
             .into_iter()
-            .chain([after.conr, after.memr, after.mr, after.em].map(value))
-            .chain(changes)
-            .collect()
+            .flat_map(|(after, change)| [value(after), Cell::change(change, 1)]);
+        [line.name.clone().into()].into_iter().chain(pairs).chain([value(after.em)]).collect()
     };
     let (line, set) = members[0];
     let seeds = if line.runs.len() > 1 { format!(", {} seeds", line.runs.len()) } else { String::new() };
     let title = format!("{}, {} rows{seeds}", set.name, set.rows / line.runs.len());
-    Table::new(title, ["", "ConR", "MemR", "MR", "EM", "Δ ConR", "Δ MemR", "Δ MR"], members.iter().map(row))
+    Table::new(title, ["", "ConR", "Δ", "MemR", "Δ", "MR", "Δ", "EM"], members.iter().map(row))
 }
 
 fn side_effects(lines: &[Line]) -> Option<Table> {
@@ -103,6 +101,7 @@ fn figures(members: &[(&Line, &Comparison)]) -> Result<Vec<Figure>> {
                     [key, "%"],
                     &series,
                     &[],
+                    &[],
                 )?);
             }
         }
@@ -117,12 +116,22 @@ fn figures(members: &[(&Line, &Comparison)]) -> Result<Vec<Figure>> {
     Ok(figures)
 }
 
+pub fn failures(lines: &[Line]) -> impl Iterator<Item = String> {
+    lines.iter().filter_map(|line| Some(format!("{} has failed: {}", line.name, line.error.as_ref()?)))
+}
+
 /// `against` is the variant that the lines are compared with, if it is not the base model.
 pub fn page(title: String, lines: &[Line], against: Option<&str>) -> Result<Page> {
     let (sets, against) = (by_set(lines), against.unwrap_or("the base model"));
     let best = |members: &Vec<(&Line, &Comparison)>| {
         let conr = |set: &Comparison| set.after.conr.map_or(0.0, |conr| conr.value);
         let (line, set) = members.iter().rev().max_by(|a, b| conr(a.1).total_cmp(&conr(b.1)))?;
+        if set.change.conr?.value <= 0.0 {
+            return Some(Remark(
+                Tone::Plain,
+                format!("On {}, nothing has a higher ConR than {against}.", set.name),
+            ));
+        }
         let tone = if set.change.conr?.is_clear() && !set.is_worse { Tone::Good } else { Tone::Plain };
         Some(Remark(
             tone,
@@ -135,9 +144,7 @@ pub fn page(title: String, lines: &[Line], against: Option<&str>) -> Result<Page
             ),
         ))
     };
-    let failures = lines.iter().filter_map(|line| {
-        Some(Remark(Tone::Bad, format!("{} has failed: {}", line.name, line.error.as_ref()?)))
-    });
+    let failures = failures(lines).map(|text| Remark(Tone::Bad, text));
     let text = format!("{METRICS} Each Δ is against {against}, paired, and resampled by context.");
     Ok(Page {
         title,
@@ -168,6 +175,9 @@ pub fn write(page: &Page, lines: &[Line], folder: &Path) -> Result<()> {
                     .collect(),
             );
         };
+        if line.error.is_some() {
+            push("", "failed", f64::NAN, None);
+        }
         for set in &line.findings.sets {
             let metrics =
                 itertools::izip!(Metrics::<()>::NAMES, set.after.into_array(), set.change.into_array());
@@ -184,10 +194,11 @@ pub fn write(page: &Page, lines: &[Line], folder: &Path) -> Result<()> {
             );
         }
     }
+    let notes = failures(lines).chain([page.sections[0].text.clone()]);
     let [markdown, table, json] = FILES.map(|name| folder.join(name));
     files::write(
         &markdown,
-        page.tables().map(Table::markdown).chain([format!("{}\n", page.sections[0].text)]).join("\n"),
+        page.tables().map(Table::markdown).chain(notes.map(|text| markdown_text(&text) + "\n")).join("\n"),
     )?;
     files::write(
         &table,

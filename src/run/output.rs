@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 
+use super::folder::{CACHE, EVAL};
 use crate::{files, team};
 
 pub const REPORT: &str = "report.html";
@@ -17,7 +18,12 @@ pub(super) fn lock(folder: &Path) -> Result<File> {
     if let Err(std::fs::TryLockError::WouldBlock) = lock.try_lock() {
         bail!("another run is using {}; wait for it, or give another --out", folder.display());
     }
-    files::remove_drafts(folder).map(|()| lock)
+    let written = ["", CACHE, EVAL, FIGURES].map(|name| folder.join(name));
+    written
+        .iter()
+        .filter(|folder| folder.is_dir())
+        .try_for_each(|folder| files::remove_drafts(folder))
+        .map(|()| lock)
 }
 
 pub struct Output {

@@ -8,6 +8,7 @@ pub mod job;
 pub mod locate;
 pub mod open;
 pub mod pipeline;
+pub mod probe;
 pub mod sweep;
 pub mod train;
 pub mod workshop;

@@ -154,7 +154,7 @@ impl Model {
     pub fn untuned(&self) -> Result<Self> {
         ensure!(
             !self.is_merged(),
-            "this needs the base model, which a merged model no longer has; give its run or its adapter"
+            "beliefs and comparisons need the base model, which a merged model no longer has; give its run or its adapter"
         );
         Ok(Self::plain(self.base.clone(), self.origin.prompt.clone()))
     }

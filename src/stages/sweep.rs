@@ -99,10 +99,19 @@ impl Sweep {
             );
             Ok((cell, recipe))
         };
-        Ok(Self {
-            cells: plan.cells()?.into_iter().map(with_recipe).try_collect()?,
-            against: plan.against.clone(),
-        })
+        let cells: Vec<(Cell, Recipe)> = plan.cells()?.into_iter().map(with_recipe).try_collect()?;
+        let varies_lambda = cells
+            .iter()
+            .flat_map(|(cell, _)| cell.own.iter().chain(&cell.shared))
+            .any(|(key, _)| key.ends_with(".lambda"));
+        let mutes = cells
+            .iter()
+            .any(|(_, recipe)| recipe.mute.layers.as_ref().is_none_or(|layers| !layers.is_empty()));
+        anyhow::ensure!(
+            mutes || !varies_lambda,
+            "`mute.layers` is empty, so λ changes nothing; give layers, or leave them to be located"
+        );
+        Ok(Self { cells, against: plan.against.clone() })
     }
 
     /// Each cell's name, with all that it changes.

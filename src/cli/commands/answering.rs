@@ -19,7 +19,7 @@ use parammute::model::{embedder::Embedder, location::Location};
 use parammute::report::{self, sample::SAMPLE, table::printable};
 use parammute::run::folder::CACHE;
 use parammute::run::output::{FIGURES, Output, REPORT};
-use parammute::run::recipe::{Eval, Recipe};
+use parammute::run::recipe::{Eval, Locate, Recipe};
 use parammute::stages::belief::elicit;
 use parammute::stages::build::{Builder, COUNTS, FAITHFUL, UNFAITHFUL};
 use parammute::stages::evaluate::{self, PREDICTIONS, Questions};
@@ -39,24 +39,29 @@ impl ModelArgs {
         announce(workshop, &format!("{}, muting {}", self.model, model.all_muting()));
         Ok(model)
     }
-
-    /// How beliefs are drawn.
-    fn recipe(&self, seed: u64) -> Recipe {
-        Recipe {
-            seed,
-            eval: Eval { max_new_tokens: self.max_new_tokens, ..Eval::default() },
-            ..Recipe::default()
-        }
-    }
 }
 
 impl DataArgs {
+    /// How beliefs are drawn.
+    fn recipe(&self, model: &ModelArgs) -> Result<Recipe> {
+        let (belief_prompt, samples, temperature) =
+            (self.belief_prompt.clone(), self.belief_samples, self.belief_temperature);
+        ensure!(belief_prompt.contains("{question}"), "--belief-prompt must hold {{question}}");
+        ensure!(temperature.is_finite() && temperature >= 0.0, "--belief-temperature must be 0 or more");
+        Ok(Recipe {
+            seed: self.seed,
+            locate: Locate { belief_prompt, samples, temperature, ..Locate::default() },
+            eval: Eval { max_new_tokens: model.max_new_tokens, ..Eval::default() },
+            ..Recipe::default()
+        })
+    }
+
     fn read(&self, purpose: Purpose) -> Result<Vec<Set>> {
         source::read(&self.data, &Columns::parse(&self.column)?, self.limit, purpose)
     }
 }
 
-pub(super) fn claim_report(folder: Option<&Path>, command: &str) -> Result<Option<Output>> {
+fn claim_report(folder: Option<&Path>, command: &str) -> Result<Option<Output>> {
     folder.map(|folder| Output::claim(folder, command, &[REPORT, FIGURES], &[])).transpose()
 }
 
@@ -84,7 +89,7 @@ pub fn eval<B: Kernels>(workshop: &Workshop<B>, args: EvalArgs) -> Result<Outcom
     let model = args.model.open(workshop, &Hub::default())?;
     let output = claim_report(args.out.as_deref(), "eval")?;
     if args.elicit {
-        elicit(&workshop.respondent(&model.untuned()?, None), &args.model.recipe(args.data.seed), &mut sets)?;
+        elicit(&workshop.respondent(&model.untuned()?, None), &args.data.recipe(&args.model)?, &mut sets)?;
     }
     let (sets, seconds) = predict(workshop, &model, sets, args.method, args.model.max_new_tokens)?;
     if let Some(Output { path, .. }) = &output {
@@ -138,7 +143,7 @@ pub fn analyse<B: Kernels>(workshop: &Workshop<B>, args: AnalyseArgs) -> Result<
         (args.model.open(workshop, &hub)?, Embedder::open(&Location::open(&args.embedder, &hub)?)?);
     let output = claim_report(args.out.as_deref(), "analyse")?;
     let usages =
-        evaluate::analyse::analyse(workshop, &model, &embedder, sets, &args.model.recipe(args.data.seed))?;
+        evaluate::analyse::analyse(workshop, &model, &embedder, sets, &args.data.recipe(&args.model)?)?;
     let page = report::analysis::page(model.title(), &usages)?;
     team::lead(|| output.iter().try_for_each(|output| page.write(&output.path)))?;
     Ok(Outcome::new(show::page(&page, args.out.as_deref()), json!({"models": usages})))
@@ -149,7 +154,7 @@ pub fn build<B: Kernels>(workshop: &Workshop<B>, args: BuildArgs) -> Result<Outc
     let labeller = args.labeller.as_deref().map(Endpoint::parse).transpose()?;
     let rows = args.data.read(Purpose::Building)?.into_iter().flat_map(|set| set.rows).collect();
     let (model, recipe, folder) =
-        (args.model.open(workshop, &Hub::default())?, &args.model.recipe(args.data.seed), &args.out);
+        (args.model.open(workshop, &Hub::default())?, &args.data.recipe(&args.model)?, &args.out);
     let _output = Output::claim(
         folder,
         "build",
@@ -171,5 +176,11 @@ pub fn build<B: Kernels>(workshop: &Workshop<B>, args: BuildArgs) -> Result<Outc
         show::quoted(&args.model.model),
         show::quoted(folder.join(UNFAITHFUL))
     );
+    let next = if built.counts.unfaithful > 0 {
+        next
+    } else {
+        "No conflict was found. Give more rows; or, if few have a belief, a lower --belief-temperature."
+            .into()
+    };
     Ok(Outcome::new(format!("{}\n\n{next}", show::counts(&json!(built.counts))), json!(built.counts)))
 }

@@ -1,6 +1,7 @@
 //! Each command: a call or two to the library, and what to say about the result.
 
 mod answering;
+mod probing;
 mod shipping;
 mod training;
 
@@ -46,6 +47,7 @@ pub fn run<B: Kernels>(command: Command, engine: Engine<B>) -> Result<Outcome> {
         Command::Ask { model, context, question } => answering::ask(workshop, &model, context, question),
         Command::Analyse(args) => answering::analyse(workshop, args),
         Command::Build(args) => answering::build(workshop, args),
+        Command::Probe(args) => probing::probe(workshop, args),
         Command::Export(args) => team::lead(|| shipping::export(&args, workshop.engine.precision)),
         Command::Push(args) => team::lead(|| shipping::push(&args)),
         Command::Check { cases } => check(&workshop.engine, cases),

@@ -124,8 +124,7 @@ pub fn sweep<B: Kernels>(
     let lines = sweep.run(workshop, &folder)?;
     let page = report::sweep::page(title, &lines, sweep.against.as_deref())?;
     team::lead(|| report::sweep::write(&page, &lines, &folder))?;
-    let failed =
-        lines.iter().filter_map(|line| Some(format!("{}: {}", line.name, line.error.as_ref()?))).join("\n");
+    let failed = report::sweep::failures(&lines).join("\n");
     Ok(Outcome {
         text: show::page(&page, Some(&folder)),
         json: json!({"sweep": folder, "lines": lines}),

@@ -45,7 +45,7 @@ pub fn open(precision: Precision) -> Engine<Cpu> {
     });
     Engine {
         device: Default::default(),
-        name: format!("the CPU, {} threads, {}", rayon::current_num_threads(), isa::instructions()),
+        name: format!("the CPU ({}, threads: {})", isa::instructions(), rayon::current_num_threads()),
         precision,
         operand: if precision == Precision::Bf16 && isa::ISA.bf16 { DType::BF16 } else { DType::F32 },
         memory: ByteSize(memory),

@@ -55,6 +55,9 @@ fn cache_kernels(architecture: &str) -> Result<()> {
     let program = files::fingerprint(&[std::env::current_exe().context("cannot find this program")?])?;
     let folder =
         dirs::cache_dir().map(|cache| cache.join(format!("parammute/kernels/{architecture}-{program}")));
+    if !folder.as_ref().is_some_and(|folder| folder.exists()) {
+        crate::progress::note("Kernels are compiled on first use, so this run starts slowly");
+    }
     let mut config = CubeClRuntimeConfig::from_current_dir().override_from_env();
     config.compilation.cache =
         folder.filter(|folder| files::check_writable(folder).is_ok()).map(CacheConfig::File);

@@ -57,12 +57,14 @@ pub struct Built {
 }
 
 impl Builder<'_> {
-    pub fn build<B: Kernels>(&self, respondent: &Respondent<B>, rows: Vec<Row>) -> Result<Built> {
+    pub fn build<B: Kernels>(&self, respondent: &Respondent<B>, mut rows: Vec<Row>) -> Result<Built> {
         let mut counts = Counts { read: rows.len(), ..Counts::default() };
-        let mut rows =
-            rows.into_iter().unique_by(|row| (words(&row.question), words(&row.context))).collect_vec();
-        counts.duplicates = counts.read - rows.len();
         rows.iter_mut().for_each(|row| row.answers.retain(|answer| !words(answer).is_empty()));
+        // Of duplicates, one with an answer is kept.
+        let answered_first = rows.into_iter().enumerate().sorted_by_key(|(_, row)| row.answers.is_empty());
+        let distinct = answered_first.unique_by(|(_, row)| (words(&row.question), words(&row.context)));
+        let mut rows = distinct.sorted_by_key(|(index, _)| *index).map(|(_, row)| row).collect_vec();
+        counts.duplicates = counts.read - rows.len();
         self.label(&mut rows)?;
         counts.without_answer = rows.extract_if(.., |row| row.answers.is_empty()).count();
         ensure!(

@@ -7,7 +7,7 @@ pub mod saliency;
 use std::time::Instant;
 
 use anyhow::{Result, ensure};
-use burn::tensor::{Tensor, activation::silu};
+use burn::tensor::{DType, Tensor};
 use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
@@ -18,7 +18,7 @@ use super::workshop::Respondent;
 use crate::data::example::Exchange;
 use crate::data::statistics::{RESAMPLES, interval, mean, pearson, random, resample};
 use crate::kernels::{Kernels, Matrix};
-use crate::model::decoder::Decoder;
+use crate::model::decoder::{Decoder, Point};
 use crate::model::muting::Muting;
 use crate::model::responses::{Reader, Reading, Responses};
 use crate::run::recipe::Ratio;
@@ -125,13 +125,17 @@ fn activation_ratios<B: Kernels>(
     let (mut ratios, mut own) = (vec![Vec::new(); exchanges.len()], Vec::new());
     for (group, responses) in Responses::batches(decoder, exchanges, Reading::At) {
         let mut columns = Vec::new();
-        // SiLU keeps the sign of its input.
-        let mut watch = |_, gate| match ratio {
-            Ratio::PerToken => columns.push(responses.average(active(gate))),
-            Ratio::Summed => columns.push(active(responses.average(silu(gate)))),
+        let mut watch = |_, point: Point<B>| {
+            let Point::Gate(gate_up) = point else { return };
+            let gate = responses.batch.outputs_of(gate_up).narrow(1, 0, decoder.config.ffn).cast(DType::F32);
+            columns.push(match ratio {
+                // The activation keeps the sign of its input.
+                Ratio::PerToken => responses.average(active(gate)),
+                Ratio::Summed => active(responses.average(decoder.activation(gate))),
+            });
         };
         let mut pass = decoder.pass(&responses.batch);
-        pass.watch = Some(&mut watch);
+        pass.hook = Some(&mut watch);
         decoder.forward(&mut pass);
         let table = Tensor::cat(columns, 1).into_data().iter::<f64>().collect_vec();
         group

@@ -9,7 +9,7 @@ use itertools::Itertools;
 use super::loss::{Loss, TERMS};
 use crate::data::forest::{groups, shared_length};
 use crate::kernels::autodiff::{Var, constant};
-use crate::kernels::{Kernels, Matrix};
+use crate::kernels::{Kernels, Matrix, Vector};
 use crate::model::config::Site;
 use crate::model::decoder::Decoder;
 use crate::model::memory::Division;
@@ -22,6 +22,9 @@ pub struct Gradient<B: Kernels> {
     /// One for each of the adapter's matrices, in order.
     pub matrices: Vec<Matrix<B>>,
 }
+
+/// Matrices. Each exchange waits for the device, and holds a copy of them.
+const EXCHANGED_TOGETHER: usize = 32;
 
 type Sums<B> = BTreeMap<((usize, Site), usize), Matrix<B>>;
 
@@ -56,18 +59,26 @@ pub fn gradient<B: Kernels, L: Loss>(
     let own = decoder.loras.iter().flat_map(|(&site, lora)| [((site, 0), &lora.a), ((site, 1), &lora.b)]);
     let own =
         own.map(|(key, matrix)| sums.remove(&key).unwrap_or_else(|| Matrix::zeros(matrix.dims(), device)));
-    Gradient {
-        matrices: own.map(all_reduce).collect(),
-        terms: all_reduce(terms).into_data().iter().collect(),
-    }
+    let mut matrices = own
+        .chain([terms])
+        .chunks(EXCHANGED_TOGETHER)
+        .into_iter()
+        .flat_map(|some| all_reduce(some.collect()))
+        .collect_vec();
+    Gradient { terms: matrices.pop().expect("they are last").into_data().iter().collect(), matrices }
 }
 
-fn all_reduce<B: Kernels>(own: Matrix<B>) -> Matrix<B> {
+fn all_reduce<B: Kernels>(own: Vec<Matrix<B>>) -> Vec<Matrix<B>> {
     if team::size() == 1 {
         return own;
     }
-    let sums = team::sum(own.to_data().as_slice().expect("gradients are f32"));
-    Matrix::from_data(TensorData::new(sums, own.dims()), &own.device())
+    let (shapes, device) = (own.iter().map(Matrix::dims).collect_vec(), own[0].device());
+    let joined = Vector::cat(own.into_iter().map(|matrix| matrix.flatten(0, 1)).collect(), 0).into_data();
+    let mut sums = team::sum(joined.as_slice().expect("gradients are f32")).into_iter();
+    let next = |shape @ [rows, columns]: [usize; 2]| {
+        Matrix::from_data(TensorData::new(sums.by_ref().take(rows * columns).collect(), shape), &device)
+    };
+    shapes.into_iter().map(next).collect()
 }
 
 /// Adds to `sums` the gradient of `objective`, a function of the responses' NLLs.
