@@ -163,9 +163,8 @@ class Bench:
             ("a row", ["--context", row["context"], row["question"]]),
             ("32 tokens", ["Tell a story."]),
         ]:
-            print(
-                f"ask, {name}: {spread([timed('ask', '--model', SMOL, *arguments) for _ in range(6)][1:])} s, start-up included"
-            )
+            seconds = [timed("ask", "--model", SMOL, *arguments) for _ in range(6)]
+            print(f"ask, {name}: {spread(seconds[1:])} s, start-up included")
 
     def contrast(self) -> None:
         def seconds(method: str, rows: int) -> float:
@@ -192,9 +191,7 @@ class Bench:
             shutil.rmtree(WORK / "built", ignore_errors=True)
             return timed("build", "--model", SMOL, "--data", data, *options)
 
-        print(
-            f"five beliefs: {spread([seconds(5) / seconds(1) for _ in range(self.rounds)])}× the time of one"
-        )
+        print(f"five beliefs: {spread([seconds(5) / seconds(1) for _ in range(self.rounds)])}× one")
 
     def probing(self, instrument: str, facts: int) -> None:
         data, out = HERE.parent / "datasets" / "facts.jsonl", WORK / "probe"

@@ -19,7 +19,7 @@ def stored(pm):
 
 def test_a_finished_run_of_format_1_gives_its_answers_and_exports(pm, stored):
     rows = read_lines(pm.folder / "finished/eval/predictions.jsonl")
-    assert pm.answers("finished", rows, *stored) == [row["prediction"] for row in rows]
+    assert pm.answers("finished", rows, "--max-new-tokens", 3, *stored) == [row["prediction"] for row in rows]
     assert pm("export", "finished", "--format", "adapter", "--out", "adapter", *stored)["divergence"] < 1e-6
 
 

@@ -8,6 +8,7 @@ from xml.etree import ElementTree
 import pytest
 from conftest import Product, read_lines
 from playwright.sync_api import sync_playwright
+from test_devices import need
 from tiny import ROWS
 
 HOSTILE = "<img src=x onerror=alert(1)>&amp;\"'<script>alert(2)</script></svg>]]>{{7*7}}"
@@ -52,6 +53,7 @@ def folders(models, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def browser():
+    need(shutil.which("chromium"), "Chromium")
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=shutil.which("chromium"))
 
