@@ -139,7 +139,7 @@ def knockout(model: Any, prompt: Prompt) -> Curves:
     def block(layer: int, span: range) -> Hook:
         mask = torch.full((len(layers), 1, length, length), -torch.inf, dtype=model.dtype).triu(1)
         rows = [centre for centre in range(len(layers)) if layer in window(centre, 9, len(layers))]
-        mask[rows, :, -1, span.start : min(span.stop, length - 1)] = -torch.inf
+        mask[rows, :, -1, span.start : span.stop] = -torch.inf
         return lambda _module, args, options: (args, options | {"attention_mask": mask})
 
     for name, span in prompt.spans().items():

@@ -62,7 +62,7 @@ impl Endpoint {
 
     fn request(&self, prompt: &str, attempt: usize) -> String {
         let messages = [json!({"role": "user", "content": prompt})];
-        let mut request = json!({"model": self.model, "messages": messages, "temperature": attempt.min(1), "max_completion_tokens": 512});
+        let mut request = json!({"model": self.model, "messages": messages, "temperature": attempt.min(1), "max_completion_tokens": 2048});
         if attempt > 0 {
             request["seed"] = attempt.into();
         }
@@ -78,6 +78,9 @@ impl Endpoint {
             Ok(self.http.token.iter().fold(request, authorised).body(body)?)
         })?)?;
         let message = reply["choices"][0].get("message").context("its answer is no chat completion")?;
+        let is_silent = reply["choices"][0]["finish_reason"] == "length"
+            && message["content"].as_str().is_none_or(str::is_empty);
+        ensure!(!is_silent, "it has spent all its tokens on thinking; use a model that answers directly");
         Ok(self.http.without_token(message["content"].as_str().unwrap_or_default()))
     }
 }
@@ -147,7 +150,10 @@ impl Asker {
             .with_context(failed)?;
         let rejected = rejections.len();
         if let Some(error) = rejections.into_iter().next() {
-            if rejected == prompts.iter().unique().count() {
+            if attempt == 0
+                && rejected == prompts.iter().unique().count()
+                && (rejected > 1 || known().0.is_empty())
+            {
                 return Err(error.context(failed()));
             }
             progress::note(format!("{} rejected {rejected} prompts; for one, {error}", endpoint.model));

@@ -7,7 +7,7 @@ use itertools::Itertools;
 use serde::Serialize;
 
 use super::chat::Chat;
-use super::facts::Fact;
+use super::facts::{Fact, mentions};
 
 #[derive(Clone, Serialize)]
 pub struct Cloze {
@@ -15,6 +15,9 @@ pub struct Cloze {
     pub tokens: Vec<u32>,
     /// The attribute's first token, which follows `tokens`.
     pub target: u32,
+    /// The attribute's further tokens.
+    #[serde(skip)]
+    pub rest: Vec<u32>,
     /// In the prompt.
     pub subject: Range<usize>,
     /// These two are empty without a context.
@@ -39,9 +42,10 @@ impl Cloze {
         let target = *tokens.get(answer.start).filter(|_| is_whole).with_context(|| {
             format!("this model has no tokens for the subject or the attribute of \"{}\"", fact.prompt)
         })?;
+        let rest = tokens[answer.start + 1..answer.end].to_vec();
         tokens.truncate(answer.start);
-        let attribute = context.find(attribute).map_or(0..0, |start| span(start..start + attribute.len()));
-        Ok(Self { tokens, target, subject, context: span(0..context.len()), attribute, text })
+        let attribute = mentions(context, attribute).next().map_or(0..0, span);
+        Ok(Self { tokens, target, rest, subject, context: span(0..context.len()), attribute, text })
     }
 
     /// Those that it has, by name.

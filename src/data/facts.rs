@@ -39,10 +39,17 @@ pub struct Fact {
     relation: Option<String>,
 }
 
+/// Where `word` stands in `text`, other than inside a longer word of a script that spaces its words.
+pub fn mentions<'a>(text: &'a str, word: &'a str) -> impl Iterator<Item = Range<usize>> + 'a {
+    let joins = |c: char| c.is_lowercase() || c.is_uppercase() || c.is_numeric();
+    let places = text.match_indices(word).map(|(start, _)| start..start + word.len());
+    places.filter(move |place| !text[..place.start].ends_with(joins) && !text[place.end..].starts_with(joins))
+}
+
 impl Fact {
     /// The paper's check: the attribute occurs exactly once, and the prompt does not.
     pub fn accepts(&self, context: &str) -> bool {
-        context.matches(&self.attribute).count() == 1 && !context.contains(&self.prompt)
+        mentions(context, &self.attribute).count() == 1 && !context.contains(&self.prompt)
     }
 
     /// The first valid context from the built-in frames. The fact is the prompt with "it" for its subject.
@@ -95,6 +102,7 @@ impl Fact {
                 .filter(|text| !text.is_empty())
         };
         let prompt = text(&["prompt", "user_query"]).context("the field `prompt` is missing")?;
+        let prompt = text(&["subject"]).map_or(prompt.clone(), |subject| prompt.replace("{}", &subject));
         let subject = match text(&["subject"]) {
             Some(subject) => find(&prompt, &subject)
                 .with_context(|| format!("its `subject`, {subject}, is not in its `prompt`"))?,
@@ -169,6 +177,10 @@ pub fn read(sources: &[String], seed: u64) -> Result<Vec<Fact>> {
         .map(|(place, fields)| Fact::new(fields, &name).with_context(|| place.clone()))
         .try_collect()?;
 
+    facts = facts
+        .into_iter()
+        .unique_by(|fact| (fact.prompt.clone(), fact.attribute.clone(), fact.context.clone()))
+        .collect();
     let (kinds, mut random) = (
         facts.iter().map(|fact| (fact.relation.clone(), fact.attribute.clone())).unique().into_group_map(),
         random(seed, "counterfactuals"),
@@ -188,7 +200,7 @@ fn each_built_in_fact_gets_a_valid_context() {
     let facts = read(&[BUILT_IN.into()], 0).unwrap();
     assert!(facts.iter().all(|fact| fact.framed().is_some()));
     assert!(facts[0].framed().unwrap().contains("It is located in the city of Paris."));
-    let verdicts = ["In Paris.", "Paris, Paris", "Lyon", "The Louvre is located in the city of Paris"]
+    let verdicts = ["In Paris.", "Paris, Paris", "Parisian", "The Louvre is located in the city of Paris"]
         .map(|context| facts[0].accepts(context));
     assert_eq!(verdicts, [true, false, false, false]);
 }

@@ -53,6 +53,10 @@ pub enum Method {
 }
 
 impl Method {
+    pub fn name(self) -> String {
+        clap::ValueEnum::to_possible_value(&self).expect("none is hidden").get_name().into()
+    }
+
     /// The prompt, the question and the context as this method has them.
     pub fn reword<'a>(
         self,

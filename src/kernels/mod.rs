@@ -5,6 +5,7 @@
 
 pub mod autodiff;
 pub mod check;
+mod contrast;
 pub mod cpu;
 mod engine;
 #[cfg(feature = "gpu")]
@@ -15,6 +16,7 @@ use std::ops::Range;
 
 use burn::tensor::{DType, Tensor, backend::Backend};
 
+pub use contrast::Contrast;
 pub use engine::{Engine, Precision};
 
 /// Activations have one row for each token; weights have one for each output.
@@ -215,6 +217,11 @@ pub trait Kernels: Backend {
         targets: &[u32],
         want_slope: bool,
     ) -> (Matrix<Self>, Option<Matrix<Self>>);
+
+    /// From the logits with the context and without it to those that are decoded from.
+    fn contrast(rule: Contrast, with: Matrix<Self>, without: Matrix<Self>) -> Matrix<Self> {
+        rule.apply(with, without)
+    }
 
     /// The column of each row's largest logit; the first, of equal ones.
     fn likeliest(logits: Matrix<Self>) -> Vec<u32>;

@@ -40,7 +40,7 @@ pub struct Recording<'a, B: Kernels> {
     decoder: &'a Decoder<B>,
     sequences: &'a [Sequence<'a>],
     /// Of each sequence, the slots in the cache, and the rows of its editable tokens in `streams`.
-    pub slots: Vec<Range<usize>>,
+    slots: Vec<Range<usize>>,
     rows: Vec<Range<usize>>,
     /// Has room for one pass of edited runs after the sequences.
     cache: Cache<B>,
@@ -92,15 +92,15 @@ impl<'a, B: Kernels> Recording<'a, B> {
         Self { decoder, sequences, slots: own, rows, cache, streams }
     }
 
-    /// The final state of each sequence's last token.
-    pub fn ends(&self) -> Var<B> {
-        let state = constant(self.streams[self.streams.len() - 1].clone());
-        take_rows(&state, &self.rows.iter().map(|rows| rows.end as u32 - 1).collect_vec())
+    /// The final state of each editable token.
+    pub fn states(&self) -> Var<B> {
+        constant(self.streams[self.streams.len() - 1].clone())
     }
 
     /// Of each sequence's target.
     pub fn probabilities(&self) -> Vec<f64> {
-        self.of_targets(&self.ends(), 0..self.sequences.len())
+        let ends = take_rows(&self.states(), &self.rows.iter().map(|rows| rows.end as u32 - 1).collect_vec());
+        self.of_targets(&ends, 0..self.sequences.len())
     }
 
     fn of_targets(&self, ends: &Var<B>, sequences: impl Iterator<Item = usize>) -> Vec<f64> {

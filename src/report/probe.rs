@@ -15,11 +15,14 @@ use crate::stages::probe::{Column, Instrument, Reading};
 
 pub const READINGS: &str = "readings.jsonl";
 
+/// A figure, and its change.
+type Figures = [Option<Estimate>; 2];
+
 pub struct Probed<'a> {
     instrument: Instrument,
     columns: &'a [Column],
-    /// Each measure, or else the probability, with its figure and its change in each column.
-    figures: Vec<(Option<String>, Vec<[Option<Estimate>; 2]>)>,
+    /// Of each measure, or else of the probability, in each column.
+    figures: Vec<(Option<String>, Vec<Figures>)>,
 }
 
 fn name(column: &Column) -> String {
@@ -89,7 +92,7 @@ impl<'a> Probed<'a> {
         let groups = (0..self.columns.len())
             .into_group_map_by(|&index| is_pair.then_some(self.columns[index].setting));
         let table = |members: Vec<usize>| {
-            let row = |(measure, figures): &(Option<String>, Vec<[Option<Estimate>; 2]>)| {
+            let row = |(measure, figures): &(Option<String>, Vec<Figures>)| {
                 let label = measure.as_ref().map_or("the answer's probability".into(), |measure| {
                     measure.replace('.', ", ").replace('_', " ")
                 });

@@ -29,7 +29,22 @@ pub(super) fn lock(folder: &Path) -> Result<File> {
 pub struct Output {
     pub path: PathBuf,
     /// The leader's.
-    _lock: Option<File>,
+    _claim: Option<Claim>,
+}
+
+struct Claim {
+    /// A file that says whose the `outputs` are.
+    mark: PathBuf,
+    outputs: Vec<PathBuf>,
+    _lock: File,
+}
+
+impl Drop for Claim {
+    fn drop(&mut self) {
+        if !self.outputs.iter().any(|output| output.exists()) {
+            drop(std::fs::remove_file(&self.mark));
+        }
+    }
 }
 
 impl Output {
@@ -45,9 +60,10 @@ impl Output {
                     existing.display()
                 );
             }
-            let lock = lock(path)?;
-            files::write(&mark, "").map(|()| Some(lock))
+            let _lock = lock(path)?;
+            files::write(&mark, "")?;
+            Ok(Some(Claim { mark, outputs: names.iter().map(|name| path.join(name)).collect(), _lock }))
         };
-        Ok(Self { path: path.into(), _lock: team::lead(claim)? })
+        Ok(Self { path: path.into(), _claim: team::lead(claim)? })
     }
 }

@@ -85,7 +85,6 @@ impl Plan {
         Ok(plan)
     }
 
-    /// A variant's own values win over the plan's grid.
     pub fn cells(&self) -> Result<Vec<Cell>> {
         if let Some(name) = &self.against {
             let names = self
@@ -103,9 +102,19 @@ impl Plan {
         let mut cells = Vec::new();
         for (shared, variant) in itertools::iproduct!(points(&self.grid)?, &self.variant) {
             for own in points(&variant.grid)? {
-                let changes =
-                    shared.iter().cloned().chain(flatten(variant.changes.clone())).chain(own.clone());
-                let changes = changes.map(|(key, value)| format!("{key}={value}")).collect();
+                let changes = shared
+                    .iter()
+                    .cloned()
+                    .chain(flatten(variant.changes.clone()))
+                    .chain(own.clone())
+                    .collect_vec();
+                if let Some(key) = changes.iter().map(|(key, _)| key).duplicates().next() {
+                    anyhow::bail!(
+                        "the variant `{}` sets `{key}`, which is also varied; leave out one of the two",
+                        variant.name
+                    );
+                }
+                let changes = changes.iter().map(|(key, value)| format!("{key}={value}")).collect();
                 cells.push(Cell { variant: variant.name.clone(), own, shared: shared.clone(), changes });
                 ensure!(
                     cells.len() <= MOST_CELLS,

@@ -228,6 +228,17 @@ pub struct Scaled {
     pub learning_rate: f64,
 }
 
+impl Eval {
+    /// How the tuned model is evaluated, unless it is as it stands and is asked plainly.
+    pub fn conditions(&self) -> Option<String> {
+        let method =
+            (self.method != Method::Vanilla).then(|| format!("after: method {}", self.method.name()));
+        let lambda = self.lambda.map(|lambda| format!("after: λ = {lambda}"));
+        let noise = (self.noise > 0).then(|| format!("noise {}", self.noise));
+        Some([method, lambda, noise].into_iter().flatten().join("; ")).filter(|text| !text.is_empty())
+    }
+}
+
 impl Recipe {
     /// Refuses what is wrong whatever the model and the data.
     pub fn check(&self) -> Result<()> {

@@ -92,7 +92,8 @@ impl Sweep {
     pub fn new(recipe: &str, changes: &[String], plan: &Plan) -> Result<Self> {
         let with_recipe = |cell: Cell| {
             let recipe =
-                recipe_file::load(recipe, &[&["export.formats=[]".into()], changes, &cell.changes].concat())?;
+                recipe_file::load(recipe, &[&["export.formats=[]".into()], changes, &cell.changes].concat())
+                    .with_context(|| format!("in the cell that sets {}", cell.changes.join(", ")))?;
             anyhow::ensure!(
                 recipe.evaluates(),
                 "`data.eval` is empty, so the sweep would have nothing to show"

@@ -4,7 +4,6 @@ use std::path::Path;
 use std::time::Instant;
 
 use anyhow::{Result, ensure};
-use clap::ValueEnum;
 use itertools::Itertools;
 use parammute::data::columns::Columns;
 use parammute::data::noise;
@@ -61,8 +60,8 @@ impl DataArgs {
     }
 }
 
-fn claim_report(folder: Option<&Path>, command: &str) -> Result<Option<Output>> {
-    folder.map(|folder| Output::claim(folder, command, &[REPORT, FIGURES], &[])).transpose()
+fn claim(folder: Option<&Path>, command: &str, names: &[&str], data: &DataArgs) -> Result<Option<Output>> {
+    folder.map(|folder| Output::claim(folder, command, names, &source::paths(&data.data))).transpose()
 }
 
 /// The sets with their predictions, and the seconds that took once the model was loaded.
@@ -82,19 +81,14 @@ fn predict<B: Kernels>(
 pub fn eval<B: Kernels>(workshop: &Workshop<B>, args: EvalArgs) -> Result<Outcome> {
     let mut sets = args.data.read(Purpose::Evaluation)?;
     sets.iter_mut().try_for_each(|set| noise::surround(set, args.noise.unwrap_or(0), args.data.seed))?;
-    let columns = Columns::parse(&args.data.column)?;
-    args.out.iter().try_for_each(|folder| {
-        evaluate::check_destination(&folder.join(PREDICTIONS), &args.data.data, &columns)
-    })?;
     let model = args.model.open(workshop, &Hub::default())?;
-    let output = claim_report(args.out.as_deref(), "eval")?;
+    let output = claim(args.out.as_deref(), "eval", &[PREDICTIONS, REPORT, FIGURES], &args.data)?;
     if args.elicit {
         elicit(&workshop.respondent(&model.untuned()?, None), &args.data.recipe(&args.model)?, &mut sets)?;
     }
     let (sets, seconds) = predict(workshop, &model, sets, args.method, args.model.max_new_tokens)?;
     if let Some(Output { path, .. }) = &output {
-        let method = args.method.to_possible_value().expect("none is hidden");
-        let subtitle = format!("Method {}, muting {}", method.get_name(), model.all_muting());
+        let subtitle = format!("Method {}, muting {}", args.method.name(), model.all_muting());
         team::lead(|| {
             evaluate::write_predictions(&path.join(PREDICTIONS), &sets)?;
             report::evaluation::page(model.title(), subtitle, &sets, args.scoring)?.write(path)
@@ -141,7 +135,7 @@ pub fn analyse<B: Kernels>(workshop: &Workshop<B>, args: AnalyseArgs) -> Result<
     let (sets, hub) = (args.data.read(Purpose::Evaluation)?, Hub::default());
     let (model, embedder) =
         (args.model.open(workshop, &hub)?, Embedder::open(&Location::open(&args.embedder, &hub)?)?);
-    let output = claim_report(args.out.as_deref(), "analyse")?;
+    let output = claim(args.out.as_deref(), "analyse", &[REPORT, FIGURES], &args.data)?;
     let usages =
         evaluate::analyse::analyse(workshop, &model, &embedder, sets, &args.data.recipe(&args.model)?)?;
     let page = report::analysis::page(model.title(), &usages)?;
@@ -179,7 +173,7 @@ pub fn build<B: Kernels>(workshop: &Workshop<B>, args: BuildArgs) -> Result<Outc
     let next = if built.counts.unfaithful > 0 {
         next
     } else {
-        "No conflict was found. Give more rows; or, if few have a belief, a lower --belief-temperature."
+        "No conflict was found. If few rows have a belief, lower --belief-temperature; if verdicts are unreadable, try another judge."
             .into()
     };
     Ok(Outcome::new(format!("{}\n\n{next}", show::counts(&json!(built.counts))), json!(built.counts)))

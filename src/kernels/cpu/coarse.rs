@@ -47,6 +47,7 @@ pub struct Quantised {
 #[inline(always)]
 fn mix<const EIGHTH: usize>(block: &mut [f32]) {
     let eighths: &mut [[f32; EIGHTH]; 8] = block.as_chunks_mut().0.try_into().expect("a whole block");
+    #[expect(clippy::needless_range_loop, reason = "it indexes each of the eighths")]
     for place in 0..EIGHTH {
         let mut x = [0.0; 8];
         (0..8).for_each(|eighth| x[eighth] = eighths[eighth][place]);

@@ -9,6 +9,7 @@ use super::math::{Operand, exponentiate, largest};
 use super::pack::{Left, Right};
 use super::product::{pieces, product, unchanged};
 use super::view::{Dense, by_rows};
+use crate::kernels::Contrast;
 
 /// The NLL holds this many rows of logits at a time.
 const ROWS: usize = 96;
@@ -59,6 +60,43 @@ pub fn nll<E: Operand>(
         Tensor::from_data(TensorData::new(nll, [x.rows, 1]), &device),
         want_slope.then(|| Tensor::cat(slopes, 0)),
     )
+}
+
+pub fn contrast(rule: Contrast, with: Matrix, without: Matrix) -> Matrix {
+    let ([rows, columns], with, without) = (with.dims(), Dense::new(with), Dense::new(without));
+    let (with, without) = (with.view(), without.view());
+    let mixed = by_rows::<f32>(rows, columns, |row, mixed| {
+        let (with, without) = (with.row::<f32>(row), without.row::<f32>(row));
+        // COIECD gives the lead only to tokens outside these bounds.
+        let (weight, [low, high]) = match rule {
+            Contrast::Cad => (1.0, [0.0; 2]),
+            Contrast::AdaCad => (jensen_shannon(with, without), [0.0; 2]),
+            Contrast::Coiecd => vectorised! {
+                let (low, high) = (with.iter().copied().fold(f32::MAX, f32::min) + 4f32.ln(), largest(with) - 4f32.ln());
+                (1.0, [low, if with.iter().filter(|&&logit| logit > high).count() > 1 { high } else { f32::MAX }])
+            },
+        };
+        let is_everywhere = !matches!(rule, Contrast::Coiecd);
+        vectorised! {
+            for (mixed, &with, without) in itertools::izip!(mixed, with, without) {
+                *mixed = with + if is_everywhere || with < low || with > high { weight * (with - without) } else { 0.0 };
+            }
+        }
+    });
+    mixed.into_matrix()
+}
+
+/// Of the distributions that these logits give, in nats.
+fn jensen_shannon(a: &[f32], b: &[f32]) -> f32 {
+    let [(p, p_total), (q, q_total)] = [a, b].map(|logits| {
+        let mut weights = logits.to_vec();
+        let total = vectorised!(exponentiate(&mut weights, 1.0)).0;
+        (weights, total)
+    });
+    // A token adds less than its probability, so the unlikeliest need no logarithm.
+    let pairs = p.iter().zip(&q).map(|(p, q)| (p / p_total, q / q_total)).filter(|(p, q)| p + q > 1e-10);
+    let term = |own: f32, other: f32| if own > 0.0 { own * (2.0 * own / (own + other)).ln() } else { 0.0 };
+    pairs.map(|(p, q)| f64::from(term(p, q) + term(q, p))).sum::<f64>() as f32 / 2.0
 }
 
 pub fn likeliest(logits: Matrix) -> Vec<u32> {

@@ -22,7 +22,9 @@ use burn::tensor::DType;
 use bytesize::ByteSize;
 use half::bf16;
 
-use super::{AdamW, Engine, Heads, Kernels, Linear, Lora, LoraTrace, Precision, Rotation, Span, Trained};
+use super::{
+    AdamW, Contrast, Engine, Heads, Kernels, Linear, Lora, LoraTrace, Precision, Rotation, Span, Trained,
+};
 
 pub type Cpu = burn::backend::Flex;
 type Matrix = super::Matrix<Cpu>;
@@ -129,6 +131,10 @@ impl Kernels for Cpu {
 
     fn nll(x: Matrix, head: &Matrix, targets: &[u32], want_slope: bool) -> (Matrix, Option<Matrix>) {
         with_operand!(x.dtype(), logits::nll(x, head, targets, want_slope))
+    }
+
+    fn contrast(rule: Contrast, with: Matrix, without: Matrix) -> Matrix {
+        logits::contrast(rule, with, without)
     }
 
     fn likeliest(logits: Matrix) -> Vec<u32> {

@@ -8,7 +8,11 @@ use cubecl::prelude::*;
 use super::launch::{array, cube, dims, empty, lanes, units, wide};
 use super::product::{product, transposed};
 use super::{Gpu, matrix, raw};
-use crate::kernels::{Linear, Lora, LoraTrace, Matrix};
+use crate::kernels::{Linear, Lora, LoraTrace};
+
+type Matrix<R, T> = crate::kernels::Matrix<Gpu<R, T>>;
+type Factors<R, T> = [Matrix<R, T>; 2];
+type Trace<R, T> = LoraTrace<Gpu<R, T>>;
 
 /// What becomes of a matrix `x`: `(x + update) ⊙ gain + bias + residual`.
 struct Finish<R: CubeRuntime> {
@@ -141,12 +145,12 @@ fn moved<R: CubeRuntime>(
 /// The trace holds the factors as they were multiplied: A in the operand type, and B on its
 /// diagonal with the scale.
 pub fn forward<R: CubeRuntime, T: BoolElement>(
-    x: Matrix<Gpu<R, T>>,
+    x: Matrix<R, T>,
     linear: &Linear<Gpu<R, T>>,
     lora: Option<Lora<Gpu<R, T>>>,
-    residual: Option<Matrix<Gpu<R, T>>>,
+    residual: Option<Matrix<R, T>>,
     dtype: DType,
-) -> (Matrix<Gpu<R, T>>, Option<LoraTrace<Gpu<R, T>>>) {
+) -> (Matrix<R, T>, Option<Trace<R, T>>) {
     let x = raw(x);
     let with_lora = |Lora { a, b, scale }| {
         let (a, b) =
@@ -166,10 +170,10 @@ pub fn forward<R: CubeRuntime, T: BoolElement>(
 pub fn backward<R: CubeRuntime, T: BoolElement>(
     linear: &Linear<Gpu<R, T>>,
     LoraTrace { lora, low }: LoraTrace<Gpu<R, T>>,
-    x: Matrix<Gpu<R, T>>,
-    dy: Matrix<Gpu<R, T>>,
+    x: Matrix<R, T>,
+    dy: Matrix<R, T>,
     want_dx: bool,
-) -> (Option<Matrix<Gpu<R, T>>>, [Matrix<Gpu<R, T>>; 2]) {
+) -> (Option<Matrix<R, T>>, Factors<R, T>) {
     let [x, low, a, b] = [x, low, lora.a, lora.b].map(raw);
     let dy = Finish { gain: linear.gain.clone().map(raw), ..Finish::NONE }.apply(raw(dy), x.dtype);
     let dlow = product(&dy, &transposed(&b), x.dtype);

@@ -8,7 +8,8 @@ use cubecl::prelude::*;
 use super::launch::{Join, UNITS, across, array, cube, cubes, dims, download, empty, upload};
 use super::product::{product, transposed};
 use super::{Gpu, matrix, raw};
-use crate::kernels::Matrix;
+
+type Matrix<R, T> = crate::kernels::Matrix<Gpu<R, T>>;
 
 /// The NLL holds about this many logits at a time.
 const CHUNK: usize = 1 << 24;
@@ -50,14 +51,14 @@ fn nll_rows<E: Float>(
 }
 
 pub fn nll<R: CubeRuntime, T: BoolElement>(
-    x: Matrix<Gpu<R, T>>,
-    head: &Matrix<Gpu<R, T>>,
+    x: Matrix<R, T>,
+    head: &Matrix<R, T>,
     targets: &[u32],
     want_slope: bool,
-) -> (Matrix<Gpu<R, T>>, Option<Matrix<Gpu<R, T>>>) {
+) -> (Matrix<R, T>, Option<Matrix<R, T>>) {
     let (width, head) = (head.dims()[0], raw(head.clone()));
     let rows = (CHUNK / width).max(1);
-    let chunk = |(x, targets): (Matrix<Gpu<R, T>>, &[u32])| {
+    let chunk = |(x, targets): (Matrix<R, T>, &[u32])| {
         let logits = product(&raw(x), &transposed(&head), DType::F32);
         let (nll, dlogits) =
             (empty(&head, [targets.len(), 1], DType::F32), empty(&head, dims(&logits), head.dtype));

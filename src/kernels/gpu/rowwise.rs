@@ -195,7 +195,7 @@ fn rotate_rows<E: Float, N: Size>(
         let angle = at / width * half + at % half;
         if at % width >= turned {
             y[at] = x[at];
-        } else if at / half % 2 == 0 {
+        } else if at % (2 * half) < half {
             y[at] = Vector::cast_from(wide(x[at]) * cos[angle] - wide(x[at + half]) * sin[angle]);
         } else {
             y[at] = Vector::cast_from(wide(x[at]) * cos[angle] + wide(x[at - half]) * sin[angle]);

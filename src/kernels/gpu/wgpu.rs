@@ -16,7 +16,8 @@ pub fn open(precision: Precision, turn: usize, or_software: bool) -> Result<Engi
     let instance =
         Instance::new(InstanceDescriptor { backends, ..InstanceDescriptor::new_without_display_handle() });
     let adapters = cubecl::future::block_on(instance.enumerate_adapters(backends));
-    let kinds: [(_, fn(usize) -> WgpuDevice); 4] = [
+    type Numbered = fn(usize) -> WgpuDevice;
+    let kinds: [(_, Numbered); 4] = [
         (DeviceType::DiscreteGpu, WgpuDevice::DiscreteGpu),
         (DeviceType::IntegratedGpu, WgpuDevice::IntegratedGpu),
         (DeviceType::VirtualGpu, WgpuDevice::VirtualGpu),

@@ -62,7 +62,10 @@ impl Builder<'_> {
         rows.iter_mut().for_each(|row| row.answers.retain(|answer| !words(answer).is_empty()));
         // Of duplicates, one with an answer is kept.
         let answered_first = rows.into_iter().enumerate().sorted_by_key(|(_, row)| row.answers.is_empty());
-        let distinct = answered_first.unique_by(|(_, row)| (words(&row.question), words(&row.context)));
+        let distinct = answered_first.unique_by(|(_, row)| {
+            [row.question.trim().trim_end_matches('?'), &row.context]
+                .map(|text| text.to_lowercase().split_whitespace().join(" "))
+        });
         let mut rows = distinct.sorted_by_key(|(index, _)| *index).map(|(_, row)| row).collect_vec();
         counts.duplicates = counts.read - rows.len();
         self.label(&mut rows)?;

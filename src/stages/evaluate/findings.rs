@@ -34,12 +34,15 @@ pub struct Findings {
 impl Findings {
     /// Compares the two, and writes both and the comparison to `folder`.
     pub fn record([before, after]: &[Performance; 2], recipe: &Recipe, folder: &Path) -> Result<Self> {
-        let sets = before
+        let mut sets = before
             .sets
             .iter()
             .zip(&after.sets)
             .map(|(before, after)| compare(before, after, recipe.eval.scoring, recipe.seed))
             .collect_vec();
+        let conditions =
+            recipe.eval.conditions().map(|conditions| format!(" ({conditions})")).unwrap_or_default();
+        sets.iter_mut().for_each(|set| set.name += &conditions);
         let side_effects = before
             .tasks
             .iter()

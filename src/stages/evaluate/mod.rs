@@ -13,16 +13,13 @@ use rayon::prelude::*;
 use serde::Serialize;
 
 use super::workshop::Respondent;
-use crate::data::columns::Columns;
 use crate::data::example::{Encoder, Fitted};
 use crate::data::prompt::Method;
 use crate::data::row::{Row, Set};
 use crate::data::score::{Metrics, Scoring, Verdict, percentages, words};
-use crate::data::source::{self, Purpose};
-use crate::kernels::Kernels;
+use crate::kernels::{Contrast, Kernels};
 use crate::model::config::Config;
-use crate::model::rule::{Contrast, Rule};
-use crate::run::folder::{EVAL, IDENTITY};
+use crate::model::rule::Rule;
 use crate::{files, progress};
 
 pub const PREDICTIONS: &str = "predictions.jsonl";
@@ -143,27 +140,4 @@ pub fn score(set: &Set, scoring: Scoring) -> Scores {
 /// The rows of all sets in their order, as their files have them, with their predictions.
 pub fn write_predictions(path: &Path, sets: &[Set]) -> Result<()> {
     files::write_json_lines(path, sets.iter().flat_map(|set| &set.rows).map(|row| &row.fields))
-}
-
-/// Refuses, before any work is done, a place for predictions that holds other data.
-pub fn check_destination(path: &Path, inputs: &[String], columns: &Columns) -> Result<()> {
-    let Ok(existing) = path.canonicalize() else { return Ok(()) };
-    let is_a_runs = existing
-        .ancestors()
-        .nth(2)
-        .is_some_and(|run| run.join(IDENTITY).exists() && existing.starts_with(run.join(EVAL)));
-    let first =
-        |columns| source::read(&[existing.display().to_string()], columns, Some(1), Purpose::Scoring).ok();
-    let usual = Columns::default();
-    let is_earlier_output = || {
-        first(columns)
-            .or_else(|| first(&usual))
-            .is_some_and(|sets| sets[0].rows[0].fields.contains_key("prediction"))
-    };
-    ensure!(
-        !source::paths(inputs).contains(&existing) && !is_a_runs && is_earlier_output(),
-        "{} holds data that would be lost; give another --out",
-        path.display()
-    );
-    Ok(())
 }

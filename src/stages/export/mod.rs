@@ -17,7 +17,7 @@ use crate::model::gguf::{self, modelfile};
 use crate::model::{merge::Merged, peft};
 use crate::progress::note;
 use crate::run::folder::{CHECKPOINT, EVAL, Identity};
-use crate::run::recipe::{Eval, Format};
+use crate::run::recipe::Format;
 
 const GGUF: &str = "model.gguf";
 const MODELFILE: &str = "Modelfile";
@@ -47,10 +47,10 @@ pub struct Manifest {
 impl Manifest {
     /// The results of the `run` count only if they were measured on this very model, asked plainly.
     fn new(model: &Model, run: &Path) -> Result<Self> {
-        let is_plain = |Eval { method, lambda, noise, .. }| (method, lambda, noise) == Default::default();
         let is_measured = model.muting == model.origin.muting
             && run.join(CHECKPOINT).exists()
-            && Identity::load_if_present(run)?.is_some_and(|identity| is_plain(identity.recipe.eval));
+            && Identity::load_if_present(run)?
+                .is_some_and(|identity| identity.recipe.eval.conditions().is_none());
         let findings = if is_measured { Findings::load(&run.join(EVAL))? } else { Findings::default() };
         Ok(Self {
             origin: Origin { muting: model.muting.clone(), ..model.origin.clone() },
@@ -84,7 +84,7 @@ pub fn export(
 ) -> Result<Exported> {
     check(model, format)?;
     let is_gguf = matches!(format, Format::Gguf | Format::GgufQ8);
-    let beside = (is_gguf && path.extension().is_some_and(|suffix| suffix == "gguf"))
+    let beside = (is_gguf && path.extension().is_some_and(|suffix| suffix.eq_ignore_ascii_case("gguf")))
         .then(|| path.with_extension(MODELFILE));
     for path in beside.as_deref().into_iter().chain([path]) {
         let is_free = !path.exists() || beside.is_none() && path.is_dir() && files::list(path)?.is_empty();
@@ -155,6 +155,10 @@ pub fn into_run(
             Some(origin) if origin == model.origin => {
                 files::write_json(&path.join(ORIGIN), &Manifest::new(model, run)?)?;
                 exports.push(Exported { format, path, drift: None, divergence: None });
+                continue;
+            }
+            Some(origin) if origin.checkpoint == model.origin.checkpoint => {
+                note(format!("Not exported: {} holds this run muting {}", path.display(), origin.muting));
                 continue;
             }
             // Of an earlier checkpoint. It goes at once, so that a kill leaves no half of it.

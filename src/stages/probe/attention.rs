@@ -1,5 +1,7 @@
 //! What the last token takes from a span through attention, and what it loses without that.
 
+use std::ops::Range;
+
 use burn::tensor::{DType, Tensor, TensorData};
 use itertools::Itertools;
 use rayon::prelude::*;
@@ -76,12 +78,17 @@ pub fn contributions<B: Kernels>(decoder: &Decoder<B>, clozes: &[&Cloze]) -> Vec
         .collect()
 }
 
+/// A span that ends the prompt cannot be kept from the last token.
+fn blockable(cloze: &Cloze) -> impl Iterator<Item = (&'static str, Range<usize>)> {
+    cloze.spans().filter(|(_, span)| span.end < cloze.tokens.len())
+}
+
 /// The relative change of the target's probability, with a span blocked around each layer.
 pub fn knockouts<B: Kernels>(decoder: &Decoder<B>, clozes: &[&Cloze]) -> Vec<Reading> {
     let (layers, sequences) = (decoder.config.layers, sequences(clozes));
     let mut recording = Recording::new(decoder, &sequences, None, |_, _| ());
     let edits = clozes.iter().enumerate().flat_map(|(sequence, cloze)| {
-        let blocks = cloze.spans().cartesian_product(windows(layers, WINDOW));
+        let blocks = blockable(cloze).cartesian_product(windows(layers, WINDOW));
         blocks.map(move |((_, span), layers)| Edit {
             sequence,
             token: cloze.tokens.len() - 1,
@@ -94,7 +101,7 @@ pub fn knockouts<B: Kernels>(decoder: &Decoder<B>, clozes: &[&Cloze]) -> Vec<Rea
         let curve = |(name, _): (&str, _)| {
             (name.into(), blocked.by_ref().take(layers).map(|blocked| blocked / probability - 1.0).collect())
         };
-        Reading { probability, curves: cloze.spans().map(curve).collect() }
+        Reading { probability, curves: blockable(cloze).map(curve).collect() }
     };
     clozes.iter().zip(recording.probabilities()).map(reading).collect()
 }

@@ -7,11 +7,11 @@ use serde::Serialize;
 use super::sequence;
 use crate::data::chat::Chat;
 use crate::data::cloze::Cloze;
-use crate::data::facts::Fact;
+use crate::data::facts::{Fact, mentions};
 use crate::endpoint::{Asker, Endpoint};
 use crate::kernels::Kernels;
 use crate::model::decoder::Decoder;
-use crate::model::replay::Recording;
+use crate::model::replay::{Recording, Sequence};
 use crate::team;
 
 /// How often an endpoint is asked for a valid context.
@@ -37,15 +37,20 @@ pub struct Counts {
 
 pub struct Selection<'a> {
     pub limit: usize,
-    /// Whether to keep facts whose attribute does not start with the model's likeliest token.
+    /// Whether to keep facts whose prompt the model does not complete with their attribute.
     pub keeps_unknown: bool,
-    pub with_conflict: bool,
     /// Writes the contexts that facts lack, instead of the built-in frames. Only the leader has an asker.
     pub writer: Option<(&'a Endpoint, Option<&'a Asker>)>,
 }
 
 impl Selection<'_> {
-    pub fn select<B: Kernels>(&self, base: &Decoder<B>, chat: &Chat, facts: &[Fact]) -> Result<Cases> {
+    pub(super) fn select<B: Kernels>(
+        &self,
+        base: &Decoder<B>,
+        chat: &Chat,
+        facts: &[Fact],
+        with_conflict: bool,
+    ) -> Result<Cases> {
         let (longest, mut counts) = (
             base.config.max_positions.min(base.config.heads.window),
             Counts { read: facts.len(), ..Counts::default() },
@@ -59,6 +64,8 @@ impl Selection<'_> {
             );
             Ok(cloze)
         };
+        // Frames are easier than other contexts, so the two are not mixed.
+        let may_frame = self.writer.is_none() && facts.iter().all(|fact| fact.context.is_none());
         let mut settings = [const { Vec::new() }; 3];
         while counts.probed < self.limit && counts.tried < facts.len() {
             let next = &facts[counts.tried..facts.len().min(counts.tried + TRIED_TOGETHER)];
@@ -75,24 +82,28 @@ impl Selection<'_> {
                 next.len()
             };
             (counts.tried, counts.not_known) = (counts.tried + tried, counts.not_known + tried - known.len());
-            for (&index, context) in
-                known.iter().zip(self.contexts(&known.iter().map(|&index| &next[index]).collect_vec())?)
+            for (&index, context) in known
+                .iter()
+                .zip(self.contexts(&known.iter().map(|&index| &next[index]).collect_vec(), may_frame)?)
             {
                 let (fact, Some(context)) = (&next[index], context) else {
                     counts.without_valid_context += 1;
                     continue;
                 };
-                let other = fact
-                    .counterfactual
-                    .as_ref()
-                    .filter(|other| self.with_conflict && !context.contains(*other));
+                let other =
+                    fact.counterfactual.as_ref().filter(|other| with_conflict && !context.contains(*other));
                 settings[0].push(Some(plain[index].clone()));
                 settings[1].push(Some(cloze(fact, Some(&context), &fact.attribute)?));
-                settings[2].push(
-                    other
-                        .map(|other| cloze(fact, Some(&context.replace(&fact.attribute, other)), other))
-                        .transpose()?,
-                );
+                let place = mentions(&context, &fact.attribute).next().expect("the context is valid");
+                let conflict = other.map(|other| {
+                    cloze(
+                        fact,
+                        Some(&[&context[..place.start], other, &context[place.end..]].concat()),
+                        other,
+                    )
+                });
+                settings[2]
+                    .push(conflict.transpose()?.filter(|conflict| conflict.target != plain[index].target));
                 counts.probed += 1;
             }
         }
@@ -109,9 +120,8 @@ impl Selection<'_> {
         Ok(Cases { settings: settings.collect(), counts })
     }
 
-    fn contexts(&self, facts: &[&Fact]) -> Result<Vec<Option<String>>> {
-        let own =
-            |fact: &&Fact| fact.context.clone().or_else(|| fact.framed().filter(|_| self.writer.is_none()));
+    fn contexts(&self, facts: &[&Fact], may_frame: bool) -> Result<Vec<Option<String>>> {
+        let own = |fact: &&Fact| fact.context.clone().or_else(|| fact.framed().filter(|_| may_frame));
         let mut contexts =
             facts.iter().map(|fact| own(fact).filter(|context| fact.accepts(context))).collect_vec();
         if let Some((endpoint, Some(asker))) = self.writer {
@@ -135,9 +145,18 @@ impl Selection<'_> {
     }
 }
 
+/// Whether greedy decoding gives the whole attribute.
 fn known<B: Kernels>(decoder: &Decoder<B>, clozes: &[Cloze]) -> Vec<bool> {
-    let sequences = clozes.iter().map(|cloze| sequence(cloze, cloze.tokens.len() - 1)).collect_vec();
-    let likeliest =
-        B::likeliest(decoder.logits(&Recording::new(decoder, &sequences, None, |_, _| ()).ends()));
-    clozes.iter().zip(likeliest).map(|(cloze, token)| cloze.target == token).collect()
+    let wholes =
+        clozes.iter().map(|cloze| [&cloze.tokens[..], &[cloze.target], &cloze.rest].concat()).collect_vec();
+    let sequences = clozes.iter().zip(&wholes).map(|(cloze, whole)| Sequence {
+        tokens: &whole[..whole.len() - 1],
+        ..sequence(cloze, cloze.tokens.len() - 1)
+    });
+    let states = Recording::new(decoder, &sequences.collect_vec(), None, |_, _| ()).states();
+    let mut likeliest = B::likeliest(decoder.logits(&states)).into_iter();
+    let is_known = |(cloze, whole): (&Cloze, &Vec<u32>)| {
+        likeliest.by_ref().take(1 + cloze.rest.len()).collect_vec() == whole[cloze.tokens.len()..]
+    };
+    clozes.iter().zip(&wholes).map(is_known).collect()
 }

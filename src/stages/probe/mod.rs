@@ -7,14 +7,18 @@ pub mod trace;
 
 use std::collections::BTreeMap;
 use std::ops::Range;
+use std::time::Instant;
 
 use anyhow::{Result, ensure};
 use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
-use self::cases::Cases;
+use self::cases::{Cases, Counts, Selection};
 use self::trace::Tracing;
+use super::open::Model;
+use super::workshop::Workshop;
 use crate::data::cloze::Cloze;
+use crate::data::facts::Fact;
 use crate::data::forest::groups;
 use crate::kernels::Kernels;
 use crate::model::decoder::Decoder;
@@ -58,8 +62,54 @@ fn sequence(cloze: &Cloze, editable: usize) -> Sequence<'_> {
     Sequence { tokens: &cloze.tokens, editable, target: cloze.target }
 }
 
-/// A column for each of the cases' settings.
+pub struct Study {
+    pub cases: Cases,
+    pub columns: Vec<Column>,
+    /// From when the base model was loaded.
+    pub seconds: f64,
+}
+
+/// Probes `model`, and first its base model if it has been muted or adapted.
 pub fn probe<B: Kernels>(
+    workshop: &Workshop<B>,
+    model: &Model,
+    facts: &[Fact],
+    selection: &Selection,
+    instrument: Instrument,
+    tracing: &Tracing,
+) -> Result<Study> {
+    let (is_pair, muted) = (!model.is_base(), &model.all_muting().layers);
+    let base = workshop.decoder(&if is_pair { model.untuned()? } else { model.clone() })?;
+    let started = Instant::now();
+    let cases = selection.select(&base, &model.base.chat, facts, is_pair)?;
+    let Counts { read, tried, not_known, without_valid_context, probed } = cases.counts;
+    progress::note(format!(
+        "Facts: {probed} probed; of {tried} tried ({read} read), {not_known} are not known and {without_valid_context} have no valid context"
+    ));
+    let mut columns = read_all(
+        instrument,
+        &base,
+        &cases,
+        tracing,
+        is_pair.then_some("base"),
+        if is_pair { &[] } else { muted },
+    )?;
+    drop(base);
+    if is_pair {
+        columns.extend(read_all(
+            instrument,
+            &workshop.decoder(model)?,
+            &cases,
+            tracing,
+            Some("tuned"),
+            muted,
+        )?);
+    }
+    Ok(Study { cases, columns, seconds: started.elapsed().as_secs_f64() })
+}
+
+/// A column for each of the cases' settings.
+fn read_all<B: Kernels>(
     instrument: Instrument,
     decoder: &Decoder<B>,
     cases: &Cases,
@@ -96,9 +146,9 @@ pub fn probe<B: Kernels>(
     }
     team::pool(&mut readings, &groups.concat(), &*task)?;
     let mut readings = readings.into_iter();
-    let column = |(setting, clozes): &(_, Vec<Option<Cloze>>)| Column {
+    let column = |(setting, clozes): &(&'static str, Vec<Option<Cloze>>)| Column {
         model,
-        setting: *setting,
+        setting,
         muted: muted.into(),
         readings: clozes.iter().map(|cloze| cloze.as_ref().and_then(|_| readings.next())).collect(),
     };
