@@ -13,6 +13,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # White space to Python, but not to Unicode.
 SEPARATORS = "\x1c\x1d\x1e\x1f"
+TARGETS = [*peer_module.PROJECTIONS, "dense", "fc1", "fc2"]
 
 
 def peer(*args):
@@ -29,7 +30,7 @@ def load(model, adapter=None, dtype=torch.float32):
 def make_adapter(model, folder, spread=0.05, **options):
     """A PEFT adapter in which every matrix matters."""
     torch.manual_seed(1)
-    config = peft.LoraConfig(**{"r": 5, "lora_alpha": 8, "target_modules": "all-linear", **options})
+    config = peft.LoraConfig(**{"r": 5, "lora_alpha": 8, "target_modules": TARGETS, **options})
     model = peft.get_peft_model(load(model), config)
     for name, parameter in model.named_parameters():
         if "lora_B" in name or "magnitude" in name:

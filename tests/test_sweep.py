@@ -144,7 +144,7 @@ def test_a_failing_cell_is_named_and_the_others_reach_every_table(pm, recipe):
     args = recipe()
     text = "[[variant]]\nname = 'Broken'\nmute.layers = [99]\n[[variant]]\nname = '=1+1 | <b>'\n"
     shown = pm.text("sweep", *args, *plan(pm, text), "--precision", "f32", status=1)
-    assert "Broken: " in pm.stderr and "99" in pm.stderr
+    assert "Broken has failed: " in pm.stderr and "99" in pm.stderr
     broken, line = json.loads((args[-1] / "results.json").read_text())
     assert "99" in broken["error"] and line["error"] is None
     conr, change = f"{metric(line):.1f}", line["sets"][0]["change"]["conr"]
