@@ -111,7 +111,10 @@ def test_only_known_facts_are_probed_and_counted(pm):
     ]
     prompts = [probes.tokenise(tokenizer, fact["prompt"], fact, fact["attribute"]) for fact in facts]
     answers = [tokenizer.encode(" " + fact["attribute"]) for fact in facts]
-    greedy = [stock.generate(each.ids, max_new_tokens=len(ids))[0, -len(ids) :] for each, ids in zip(prompts, answers)]
+    greedy = [
+        stock.generate(each.ids, max_new_tokens=len(ids))[0, -len(ids) :]
+        for each, ids in zip(prompts, answers)
+    ]
     known = [index for index, ids in enumerate(answers) if greedy[index].tolist() == ids][:3]
     found, _, lines = probe(pm, "contribution", SMOL, facts, "--limit", 3)
     assert [line["prompt"]["text"] for line in lines[:3]] == [facts[index]["prompt"] for index in known]

@@ -91,6 +91,7 @@ pub fn export(
         ensure!(is_free, "{} already exists; give another --out, or delete it", path.display());
     }
     let (base, as_f32) = (&model.base, precision == Precision::F32);
+    let is_rounded = is_gguf || format == Format::Merged && !as_f32;
     let untuned = Model::plain(base.clone(), model.origin.prompt.clone());
     let merged = || anyhow::Ok(Merged::new(base, model.weights()?, &model.adapter, &model.muting));
     let (drift, divergence) = files::write_with(path, |draft| {
@@ -103,14 +104,14 @@ pub fn export(
                 let stock = peft::read_as_peft_does(draft, base)?;
                 Ok((
                     None,
-                    verify::against(model, format, || Ok((Model { adapter: stock, ..untuned }, None)))?,
+                    verify::against(model, is_rounded, || Ok((Model { adapter: stock, ..untuned }, None)))?,
                 ))
             }
             Format::Merged => {
                 let drift = merged()?.write(as_f32, draft)?;
                 Ok((
                     Some(drift),
-                    verify::against(model, format, || {
+                    verify::against(model, is_rounded, || {
                         Ok((Model::open(&draft.to_string_lossy(), None, &Hub::default())?, None))
                     })?,
                 ))
@@ -125,7 +126,7 @@ pub fn export(
                 let read_back = || {
                     Ok((untuned, Some(gguf::read_back(&file, &merged()?, &draft.with_file_name("copy"))?)))
                 };
-                let divergence = verify::against(model, format, read_back)?;
+                let divergence = verify::against(model, is_rounded, read_back)?;
                 files::write(
                     &beside.clone().unwrap_or(draft.join(MODELFILE)),
                     modelfile::text(base, model.origin.prompt.system.as_deref(), &name)?,
