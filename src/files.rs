@@ -19,6 +19,14 @@ pub fn expand_home(path: &str) -> PathBuf {
     path.strip_prefix("~/").zip(dirs::home_dir()).map_or(path.into(), |(rest, home)| home.join(rest))
 }
 
+/// The words of a title, as the name of a file.
+pub fn name_after(title: &str) -> String {
+    let title = title.to_lowercase();
+    let name =
+        itertools::join(title.split(|c: char| !c.is_alphanumeric()).filter(|word| !word.is_empty()), "-");
+    name[..name.floor_char_boundary(200)].into()
+}
+
 /// A file's bytes, unzipped if it is gzipped, and no more than `limit`.
 pub fn read(path: &Path, limit: ByteSize) -> Result<Vec<u8>> {
     let read = || {

@@ -191,6 +191,41 @@ def test_a_loss_on_given_answers_follows_pytorch(pm, model, name):
     check_losses(pm, model, rows, settings, loss, lambda run: [case(row) for row in rows])
 
 
+def test_the_anchor_follows_the_divergence_from_the_base_model(pm, model):
+    rows, tokenizer = ROWS[:8], reference.tokenizer_of(model)
+
+    def ordinary(index, row):
+        if index % 2 == 0:
+            return chat(tokenizer, row["question"])
+        opened, closed = (reference.prompt_ids(tokenizer, row, given) for given in (True, False))
+        start = next(place for place, (a, b) in enumerate(zip(opened, closed)) if a != b)
+        return tokenizer.encode(tokenizer.decode(opened[start : start + 6]))
+
+    def cases_of(run):
+        [samples] = [json.loads(path.read_text()) for path in run.glob("cache/answers-*.json")]
+        assert len({tuple(sample) for sample in samples}) == 8 and max(map(len, samples)) == 24
+        return [
+            (
+                (reference.prompt_ids(tokenizer, row), peer.answer_ids(tokenizer, row["answers"][0])),
+                (ordinary(index, row), (sample + [tokenizer.eos_token_id])[:24]),
+            )
+            for index, (row, sample) in enumerate(zip(rows, samples))
+        ]
+
+    def loss(network, taught, kept):
+        def predictions():
+            return network(torch.tensor([kept[0] + kept[1]])).logits[0, len(kept[0]) - 1 : -1].log_softmax(-1)
+
+        with torch.no_grad(), network.disable_adapter():
+            base = predictions()
+        divergence = (base.exp() * (base - predictions())).sum(-1).mean()
+        # The gradient is the divergence's, but what is logged is the sample's NLL.
+        penalty = divergence + (sft(network, *kept) - divergence).detach()
+        return 0.5 * sft(network, *taught) + 3 * penalty
+
+    check_losses(pm, model, rows, {"loss.beta": 0, "loss.anchor": 3}, loss, cases_of)
+
+
 def test_ddr_prefers_the_best_sample_to_the_worst(pm, taught):
     model, rows = taught[0], taught[1][60:100]
     tokenizer = reference.tokenizer_of(model)

@@ -75,6 +75,18 @@ def test_lines_equal_separate_runs_and_the_same_command_resumes(pm, recipe):
     assert kept.items() < (stamps(out, "cache/*") | stamps(out, "runs/*/checkpoint.safetensors")).items()
 
 
+def test_a_run_is_found_again_under_the_name_that_an_earlier_release_gave_it(pm, recipe):
+    args = [*recipe(), "--vary", "seed=[0]"]
+    [line] = pm("sweep", *args)["lines"]
+    run = pm.folder / line["runs"][0]
+    identity = json.loads((run / "run.json").read_text())
+    del identity["recipe"]["loss"]["anchor"], identity["recipe"]["data"]["distractors"]
+    (run / "run.json").write_text(json.dumps(identity))
+    old = run.rename(run.with_name("seed-0-0123456789ab"))
+    assert pm("sweep", *args)["lines"] == [line | {"runs": [str(old)]}]
+    assert "already finished" in pm.stderr
+
+
 def test_cells_that_differ_in_evaluation_share_a_run(pm, recipe):
     args = recipe({"mute.layers": [1, 2], "mute.lambda": 0.5})
     lines = pm("sweep", *args, "--vary", "eval.lambda=[0, 1]", "--vary", 'eval.method=["vanilla", "cad"]')[

@@ -2,6 +2,7 @@
 
 import json
 import re
+import shlex
 import time
 
 import pytest
@@ -146,6 +147,7 @@ def test_each_recipe_key_changes_the_result(pm, taught, models):
         "data.eval_limit": 5,
         "data.validation": (20, pinned),
         "data.counterfactual": (0.5, extractive),
+        "data.distractors": (True, extractive | {"data.counterfactual": 0.5}),
         **{f"data.columns.{part}": (f"other {part}", columns) for part in others},
         "data.shuffle": False,
         "data.max_tokens": 70,
@@ -171,6 +173,7 @@ def test_each_recipe_key_changes_the_result(pm, taught, models):
         "lora.init": reference.make_adapter(model, pm.folder / "start", lora_alpha=5),
         "loss.kind": ("c-dpo", extractive),
         "loss.dpo_beta": (2, extractive | {"loss.kind": "c-dpo"}),
+        "loss.anchor": (0.2, pinned),
         "loss.alpha": 1,
         "loss.beta": 0.1,
         "loss.margin": [0, 0],
@@ -225,6 +228,8 @@ def test_a_wrong_recipe_fails_before_any_download(pm):
 
 def test_the_resolved_recipe_repeats_the_run(pm, taught):
     run = pm.train(*taught, {"mute.layers": None, "train.batch_size": None, "train.learning_rate": None})
+    pm("train", "--recipe", run / "recipe.toml", "--out", run)
+    assert "already finished" in pm.stderr
     pm("train", "--recipe", run / "recipe.toml", "--out", "again")
     assert (pm.folder / "again/checkpoint.safetensors").read_bytes() == (
         run / "checkpoint.safetensors"
@@ -318,3 +323,10 @@ def test_a_dry_run_shows_the_loss_tokens_and_writes_nothing(pm, model):
     out = pm.text("train", *args, "--dry-run")
     assert "⟦<|eot_id|>⟧" in out and "of memory" in out and "8 rows" in pm.stderr
     assert not args[-1].exists()
+
+
+@pytest.mark.parametrize("command", [["train", "--dry-run"], ["locate"]])
+def test_the_command_that_is_suggested_keeps_every_option(pm, taught, command):
+    args = [*pm.recipe(*taught), "--set", "prompt.system=locate it", "--device", "cpu", "--memory", "8GiB"]
+    suggested = pm.text(*command, *args).splitlines()[-1]
+    assert shlex.split(suggested) == ["parammute", "train", *map(str, args)]

@@ -10,7 +10,9 @@ use parammute::data::prompt::Method;
 use parammute::data::score::Scoring;
 use parammute::kernels::Precision;
 use parammute::model::embedder;
-use parammute::run::recipe::{Eval, Format, Locate, MAX_NEW_TOKENS, MAX_NOISE};
+use parammute::run::limits::{MAX_NEW_TOKENS, MAX_NOISE};
+use parammute::run::recipe::{Eval, Format, Locate};
+use parammute::run::{plan, recipe_file};
 use parammute::stages::probe::{Instrument, trace::State};
 
 /// Makes a language model answer from the documents it is given instead of from its memory.
@@ -98,8 +100,7 @@ pub enum Command {
 
 #[derive(Args)]
 pub struct RunArgs {
-    /// A recipe file, or one that is built in: starter, llama3-8b, llama3.2-1b, qwen2.5-0.5b, sft, kaft, c-dpo, ddr
-    #[arg(long, value_name = "FILE|NAME")]
+    #[arg(long, value_name = "FILE|NAME", help = file_or_built_in("A recipe file", recipe_file::SHIPPED))]
     pub recipe: String,
     /// The run folder [default: checkpoints/<the recipe's name>, with -sweep for a sweep]
     #[arg(long, value_name = "DIR")]
@@ -212,8 +213,7 @@ pub struct BuildArgs {
 pub struct SweepArgs {
     #[command(flatten)]
     pub run: RunArgs,
-    /// A file of variants, or one that is built in: main-table, ablations, settings, model-sizes
-    #[arg(long, value_name = "FILE|NAME")]
+    #[arg(long, value_name = "FILE|NAME", help = file_or_built_in("A file of variants", plan::SHIPPED))]
     pub plan: Option<String>,
     /// Try each of these values of a key, as in 'mute.lambda=[0, 0.5, 1]'
     #[arg(long, value_name = "KEY=LIST")]
@@ -299,4 +299,11 @@ pub struct PushArgs {
 
 fn count(most: usize) -> RangedU64ValueParser<usize> {
     RangedU64ValueParser::new().range(1..=most as u64)
+}
+
+fn file_or_built_in(file: &str, shipped: &[(&str, &str)]) -> String {
+    format!(
+        "{file}, or one that is built in: {}",
+        itertools::join(shipped.iter().map(|(name, _)| name), ", ")
+    )
 }

@@ -26,7 +26,7 @@ fn sentence(response: &str) -> Option<Vec<&str>> {
 }
 
 /// A run of words that are new to the question: one with a number if that is asked for, or else a
-/// name, or else the first that is not just a verb. What follows "is" comes first.
+/// name, or else the first that does not just lead up to one. What follows "is" comes first.
 pub fn gist(question: &str, response: &str) -> Option<String> {
     let (tokens, asked) = (sentence(response)?, words(question));
     let letters = asked.concat();
@@ -63,7 +63,14 @@ pub fn gist(question: &str, response: &str) -> Option<String> {
     let counted = runs.iter().filter(|run| wants_number && run.concat().contains(char::is_numeric));
     let is_name = |token: &&str| token.contains(|c: char| c.is_uppercase() || c.is_numeric());
     let named = counted.chain(&runs).find_map(|run| Some(&run[run.iter().position(is_name)?..]));
-    named.or(runs.iter().copied().find(|run| run.len() > 1 || !run[0].ends_with("ed"))).map(bare)
+    // As in "painted in blue", "relies on fish" and "is a deep, rich red".
+    let is_lead_in = |place: usize, run: &[&str]| {
+        run.len() == 1
+            && (run[0].ends_with("ed")
+                || place == 0 && runs.len() > 1 && (before.is_empty() || run[0].ends_with(',')))
+    };
+    let plain = runs.iter().enumerate().find(|(place, run)| !is_lead_in(*place, run));
+    named.or(plain.map(|(_, run)| *run)).map(bare)
 }
 
 #[test]
@@ -91,6 +98,10 @@ fn the_gist_of_worked_examples() {
         ("where was the superbowl", "The Super Bowl took place in Miami.", Some("Miami")),
         ("how many seas", "Q: How many seas are there A: 7", Some("7")),
         ("how many seas", "Q: How many Seas?", None),
+        ("What does the osprey depend on?", "The osprey relies on fish.", Some("fish")),
+        ("What does the bat mainly eat?", "The bat primarily eats nectar from flowers.", Some("nectar")),
+        ("What colour is a ruby?", "A ruby is a deep, rich red colour.", Some("rich red")),
+        ("What colour is grass?", "Grass is green in summer.", Some("green")),
         ("Is it far?", "No.", Some("No")),
         ("法国的首都？", "巴黎。", Some("巴黎")),
         ("What is the capital of France?", "The capital of France is", None),

@@ -84,6 +84,11 @@ pub struct Message {
 }
 
 impl Prompt {
+    /// A question without a context is put as it stands.
+    pub fn bare() -> Self {
+        Self { closed_book: "{question}".into(), ..Self::default() }
+    }
+
     /// Closed-book without a context. A placeholder that the texts spell stays text.
     pub fn messages(&self, role: Role, question: &str, context: Option<&str>) -> Vec<Message> {
         let template = if context.is_some() { &self.with_context } else { &self.closed_book };

@@ -20,9 +20,10 @@ macro_rules! built_in {
     ($($name:literal),*) => { [$(($name, include_str!(concat!("../../datasets/", $name, ".jsonl")))),*] };
 }
 
-const BUILT_IN: [(&str, &str); 7] = built_in![
+const BUILT_IN: [(&str, &str); 8] = built_in![
     "starter-train",
     "starter-test",
+    "conflicts",
     "prose",
     "closed-book",
     "arithmetic",

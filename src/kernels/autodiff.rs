@@ -192,8 +192,11 @@ pub fn take_rows<B: Kernels>(x: &Var<B>, rows: &[u32]) -> Var<B> {
 }
 
 /// Each row's NLL of its target token, as a column.
-pub fn nll<B: Kernels>(x: &Var<B>, head: &Matrix<B>, targets: &[u32]) -> Var<B> {
+///
+/// Where `teacher` holds the slope that another model's NLL has for the same target, the target drops
+/// out of the gradient: it is then that of the KL divergence from that model, over the whole vocabulary.
+pub fn nll<B: Kernels>(x: &Var<B>, head: &Matrix<B>, targets: &[u32], teacher: Option<Matrix<B>>) -> Var<B> {
     let (nll, slope) = B::nll(value(x), head, targets, is_tracked(x));
-    let dtype = x.dtype();
+    let (slope, dtype) = (slope.map(|slope| teacher.into_iter().fold(slope, Matrix::sub)), x.dtype());
     record([x], nll, move |dy| [slope.map(|slope| (slope * dy).cast(dtype))])
 }

@@ -183,9 +183,16 @@ impl<B: Kernels> Decoder<B> {
         .0
     }
 
-    /// Each row's NLL of its target, as a column.
-    pub fn nll(&self, state: &Var<B>, targets: &[u32]) -> Var<B> {
-        ops::nll(&self.for_head(state), &self.weights.head, targets)
+    /// Each row's NLL of its target, as a column. See [`ops::nll`] for the `teacher`.
+    pub fn nll(&self, state: &Var<B>, targets: &[u32], teacher: Option<Matrix<B>>) -> Var<B> {
+        ops::nll(&self.for_head(state), &self.weights.head, targets, teacher)
+    }
+
+    /// The gradient of each row's NLL by what the head reads.
+    pub fn slopes(&self, state: &Var<B>, targets: &[u32]) -> Matrix<B> {
+        B::nll(self.for_head(state).inner(), &self.weights.head, targets, true)
+            .1
+            .expect("they were asked for")
     }
 
     /// What these outputs of the heads add to the stream, apart from any bias.

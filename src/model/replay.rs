@@ -105,7 +105,7 @@ impl<'a, B: Kernels> Recording<'a, B> {
 
     fn of_targets(&self, ends: &Var<B>, sequences: impl Iterator<Item = usize>) -> Vec<f64> {
         let targets = sequences.map(|sequence| self.sequences[sequence].target).collect_vec();
-        self.decoder.nll(ends, &targets).into_data().iter().map(|nll: f64| (-nll).exp()).collect()
+        self.decoder.nll(ends, &targets, None).into_data().iter().map(|nll: f64| (-nll).exp()).collect()
     }
 
     /// The probability of the target under each of these edits.

@@ -28,6 +28,8 @@ pub struct Responses<B: Kernels> {
     places: Vec<u32>,
     /// `[responses, tokens]`: multiplying by it averages over each response.
     averager: Matrix<B>,
+    /// For each of `tokens`, zeros or the [`slopes`](Self::slopes) of a model to stay close to.
+    pub teacher: Option<Matrix<B>>,
 }
 
 impl<B: Kernels> Responses<B> {
@@ -53,6 +55,7 @@ impl<B: Kernels> Responses<B> {
             tokens: exchanges.iter().flat_map(|each| each.response).copied().collect(),
             averager: Tensor::from_data(TensorData::new(averager, [exchanges.len(), places.len()]), device),
             places,
+            teacher: None,
         }
     }
 
@@ -83,9 +86,15 @@ impl<B: Kernels> Responses<B> {
         B::project(self.averager.clone(), &outputs, None, None, DType::F32).0
     }
 
+    /// The slope of each token's NLL.
+    pub fn slopes(&self, decoder: &Decoder<B>) -> Matrix<B> {
+        decoder
+            .slopes(&take_rows(&decoder.forward(&mut decoder.pass(&self.batch)), &self.places), &self.tokens)
+    }
+
     /// Each response's mean NLL, as a column, from the decoder's final state.
     pub fn nll(&self, decoder: &Decoder<B>, state: &Var<B>) -> Var<B> {
-        let nll = decoder.nll(&take_rows(state, &self.places), &self.tokens);
+        let nll = decoder.nll(&take_rows(state, &self.places), &self.tokens, self.teacher.clone());
         (constant(self.averager.clone()) * nll.transpose()).sum_dim(1)
     }
 }

@@ -3,7 +3,6 @@
 use std::path::Path;
 
 use anyhow::Result;
-use itertools::Itertools;
 use serde::Serialize;
 
 use super::figure::Figure;
@@ -95,15 +94,8 @@ impl Page {
             }
         }
         for Figure { title, svg } in self.sections.iter().flat_map(|section| &section.figures) {
-            let name = title
-                .to_lowercase()
-                .split(|c: char| !c.is_alphanumeric())
-                .filter(|word| !word.is_empty())
-                .join("-");
-            files::write(
-                &folder.join(FIGURES).join(format!("{}.svg", &name[..name.floor_char_boundary(200)])),
-                format!("{svg}{OURS}"),
-            )?;
+            let path = folder.join(FIGURES).join(format!("{}.svg", files::name_after(title)));
+            files::write(&path, format!("{svg}{OURS}"))?;
         }
         // Its name makes the template escape what it is given.
         let html = minijinja::Environment::new().render_named_str(

@@ -4,16 +4,16 @@ use std::fs::File;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail, ensure};
+use clap::ValueEnum;
 use serde::{Deserialize, Serialize};
 
 use super::output::{self, FIGURES, REPORT};
 use super::recipe::{Format, Recipe};
-use super::recipe_file::differences;
+use super::recipe_file::{differences, load};
 use crate::data::template::Time;
 use crate::hub::Commits;
 use crate::kernels::Precision;
 use crate::{files, team};
-use clap::ValueEnum;
 
 /// The version of the folder's layout and of its checkpoint.
 pub const FORMAT: u32 = 2;
@@ -74,6 +74,18 @@ impl Identity {
     /// Of the run that `folder` holds, if it has got far enough to be taken up again.
     pub fn of_work_in(folder: &Path) -> Result<Option<Self>> {
         Ok(Self::load_if_present(folder)?.filter(|_| holds_work(folder)))
+    }
+
+    /// `recipe` as this run has it: its resolved recipe stands for the one that it was asked with, and a
+    /// run without a validation split keeps to that.
+    pub fn as_asked(&self, mut recipe: Recipe, folder: &Path) -> Recipe {
+        if load(&folder.join(RECIPE).to_string_lossy(), &[]).is_ok_and(|resolved| resolved == recipe) {
+            return self.recipe.clone();
+        }
+        if self.recipe.data.validation == Some(0) {
+            recipe.data.validation.get_or_insert(0);
+        }
+        recipe
     }
 
     fn differences(&self, new: &Self) -> Result<Vec<String>> {

@@ -2,6 +2,7 @@
 
 pub mod checkpoint;
 pub mod folder;
+pub mod limits;
 pub mod log;
 pub mod output;
 pub mod plan;

@@ -5,14 +5,10 @@ use itertools::Itertools;
 use serde::Deserialize;
 use toml::{Table, Value};
 
-use super::recipe_file::{find, flatten};
+use super::recipe_file::{find, flatten, shipped};
 
-pub const SHIPPED: [(&str, &str); 4] = [
-    ("main-table", include_str!("../../recipes/plans/main-table.toml")),
-    ("ablations", include_str!("../../recipes/plans/ablations.toml")),
-    ("settings", include_str!("../../recipes/plans/settings.toml")),
-    ("model-sizes", include_str!("../../recipes/plans/model-sizes.toml")),
-];
+pub const SHIPPED: &[(&str, &str)] =
+    shipped!("recipes/plans": "main-table", "ablations", "settings", "model-sizes", "recommended");
 const MOST_CELLS: usize = 10_000;
 
 #[derive(Default, Deserialize)]
@@ -65,7 +61,7 @@ impl Plan {
     /// `name` is a file or a shipped plan. Each of `varied` is `KEY=[VALUE, …]`.
     pub fn load(name: Option<&str>, varied: &[String]) -> Result<Self> {
         let read =
-            |name| toml::from_str(&find(name, "plan", &SHIPPED)?).with_context(|| format!("plan {name}"));
+            |name| toml::from_str(&find(name, "plan", SHIPPED)?).with_context(|| format!("plan {name}"));
         let mut plan: Self = name.map(read).transpose()?.unwrap_or_default();
         plan.grid = flatten(plan.grid).into_iter().collect();
         for change in varied {

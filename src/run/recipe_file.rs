@@ -11,16 +11,18 @@ use super::recipe::Recipe;
 use crate::data::source;
 use crate::files;
 
-pub const SHIPPED: [(&str, &str); 8] = [
-    ("starter", include_str!("../../recipes/starter.toml")),
-    ("llama3-8b", include_str!("../../recipes/llama3-8b.toml")),
-    ("llama3.2-1b", include_str!("../../recipes/llama3.2-1b.toml")),
-    ("qwen2.5-0.5b", include_str!("../../recipes/qwen2.5-0.5b.toml")),
-    ("sft", include_str!("../../recipes/sft.toml")),
-    ("kaft", include_str!("../../recipes/kaft.toml")),
-    ("c-dpo", include_str!("../../recipes/c-dpo.toml")),
-    ("ddr", include_str!("../../recipes/ddr.toml")),
-];
+/// Each of these names with the text of its file in a folder of the project.
+macro_rules! shipped {
+    ($folder:literal: $($name:literal),*) => {
+        &[$(($name, include_str!(concat!("../../", $folder, "/", $name, ".toml")))),*]
+    };
+}
+pub(super) use shipped;
+
+pub const SHIPPED: &[(&str, &str)] = shipped!("recipes":
+    "starter", "smollm2-135m", "smollm2-360m", "llama3-8b-recommended", "llama3-8b", "llama3.2-1b", "qwen2.5-0.5b",
+    "sft", "kaft", "c-dpo", "ddr"
+);
 
 /// Keys that say the same thing in two ways.
 const EITHER_OR: [[&str; 2]; 2] = [["mute.layers", "mute.count"], ["train.epochs", "train.steps"]];
@@ -43,7 +45,7 @@ pub(super) fn find(name: &str, kind: &str, shipped: &[(&str, &str)]) -> Result<S
 
 /// `name` is a file or a shipped recipe. Each of `changes` is `KEY=VALUE`.
 pub fn load(name: &str, changes: &[String]) -> Result<Recipe> {
-    let text = find(name, "recipe", &SHIPPED)?;
+    let text = find(name, "recipe", SHIPPED)?;
     let read = || {
         let mut settings = Settings::new();
         for (key, value) in flatten(text.parse()?) {

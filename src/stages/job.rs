@@ -9,24 +9,20 @@ use itertools::Itertools;
 use rand::seq::SliceRandom;
 use sha2::{Digest, Sha256};
 
+use super::corpus::Corpus;
 use super::evaluate::Questions;
-use super::evaluate::side_effects::{self, Task};
-use super::locate::choose;
+use super::evaluate::side_effects::Task;
 use crate::data::example::{Encoder, Example};
 use crate::data::prompt::{Method, Role};
 use crate::data::row::{Row, Set};
 use crate::data::score::words;
-use crate::data::source::{Purpose, Reader};
-use crate::data::split::{hold_out, share};
 use crate::data::statistics::random;
 use crate::data::template::Time;
-use crate::data::{noise, swap::swap_answers};
 use crate::hub::{Commits, Hub};
 use crate::kernels::cpu::Cpu;
 use crate::model::adapter::Adapter;
 use crate::model::files::ModelFiles;
 use crate::model::location::Location;
-use crate::model::muting::Muting;
 use crate::model::peft;
 use crate::progress::note;
 use crate::run::folder::Identity;
@@ -66,67 +62,16 @@ pub struct Counts {
     pub shared_questions: usize,
 }
 
-/// All the rows that a recipe names.
-struct Data {
-    train: Vec<Row>,
-    validation: Vec<Row>,
-    eval: Vec<Set>,
-    tasks: Vec<Set>,
-}
-
-impl Data {
-    fn read(recipe: &Recipe, hub: &Hub) -> Result<Self> {
-        let (data, reader) = (&recipe.data, Reader::new(hub, &recipe.data.columns));
-        let rows =
-            reader.read(&data.train, data.limit, Purpose::Training)?.into_iter().flat_map(|set| set.rows);
-        let mut train = rows.take(data.limit.unwrap_or(usize::MAX)).collect_vec();
-        let mut eval = match &data.eval {
-            Some(sources) => reader.read(sources, data.eval_limit, Purpose::Evaluation)?,
-            None => {
-                let count = share(&train, 10, data.eval_limit.unwrap_or(200));
-                Vec::from_iter(hold_out(&mut train, count, "held-out", recipe.seed))
-            }
-        };
-        if data.eval.is_none() && eval.is_empty() {
-            note("Too few rows to hold any out; name files in `data.eval` to compare before and after");
-        }
-        eval.iter_mut().try_for_each(|set| noise::surround(set, recipe.eval.noise, recipe.seed))?;
-        let count = data.validation.unwrap_or(if recipe.evaluates() { share(&train, 20, 200) } else { 0 });
-        ensure!(
-            count < train.len(),
-            "`data.validation` would take all {} training rows; lower it",
-            train.len()
-        );
-        let validation =
-            hold_out(&mut train, count, "validation", recipe.seed).map_or(Vec::new(), |set| set.rows);
-        if data.counterfactual > 0.0 {
-            note(format!(
-                "{} training rows have another answer swapped in",
-                swap_answers(&mut train, data.counterfactual, recipe.seed)
-            ));
-        }
-        let built_in = side_effects::BUILT_IN
-            .into_iter()
-            .filter(|_| recipe.evaluates() && recipe.eval.side_effects)
-            .map(Into::into);
-        let mut tasks = reader.read(&built_in.collect_vec(), None, Purpose::SideEffects)?;
-        tasks.extend(reader.read(&recipe.eval.tasks, data.eval_limit, Purpose::SideEffects)?);
-        reader.finish().map(|()| Self { train, validation, eval, tasks })
-    }
-}
-
 impl Job {
-    /// A run that `folder` already holds keeps its commits of the Hub, the date that its prompts were
-    /// made with, and its lack of a validation split.
-    pub fn prepare(mut recipe: Recipe, folder: &Path) -> Result<Self> {
+    /// A run that `folder` already holds keeps its commits of the Hub, and the date that its prompts were
+    /// made with.
+    pub fn prepare(recipe: Recipe, folder: &Path) -> Result<Self> {
         let earlier = Identity::of_work_in(folder)?;
-        if earlier.as_ref().is_some_and(|run| run.recipe.data.validation == Some(0)) {
-            recipe.data.validation.get_or_insert(0);
-        }
+        let recipe = earlier.iter().fold(recipe, |recipe, run| run.as_asked(recipe, folder));
         let (started, commits) = earlier
             .map_or_else(|| (chrono::Local::now().into(), Commits::new()), |run| (run.started, run.commits));
         let (started, hub) = (team::gather(&started)?[0], Hub::at(commits));
-        let Data { train: mut rows, validation, eval, tasks } = Data::read(&recipe, &hub)?;
+        let Corpus { train: mut rows, validation, eval, tasks } = Corpus::read(&recipe, &hub)?;
         let init = recipe
             .lora
             .init
@@ -139,9 +84,7 @@ impl Job {
 
         let mut base = ModelFiles::open(Location::open(&recipe.model, &hub)?)?;
         base.chat.set_time(started);
-        base.config.check_fork(recipe.mute.layers.is_some())?;
-        Muting::of_ffns(recipe.mute.layers.clone().unwrap_or_default(), 0.0).check(&base.config)?;
-        choose::check(&recipe, base.config.layers)?;
+        recipe.check_muting(&base.config)?;
         let init = init.map(|folder| starting_adapter(folder, &base)).transpose()?;
         let limit = recipe.data.max_tokens.min(base.config.max_positions);
         let encoder = |role| Encoder { chat: &base.chat, prompt: &recipe.prompt, role };

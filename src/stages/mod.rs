@@ -2,6 +2,7 @@
 
 pub mod belief;
 pub mod build;
+mod corpus;
 pub mod evaluate;
 pub mod export;
 pub mod job;

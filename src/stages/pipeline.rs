@@ -12,6 +12,7 @@ use super::job::Job;
 use super::locate::choose::{choose, needs_gaps};
 use super::locate::{FEWEST_OF_A_LABEL, Located, locate, saliency};
 use super::open::Model;
+use super::train::anchor::{self, Anchored};
 use super::train::preference::{self, Preference};
 use super::train::{loss::Margin, train};
 use super::workshop::{Respondent, Workshop};
@@ -115,7 +116,9 @@ impl<'a, B: Kernels> Pipeline<'a, B> {
         let expected = Muting { layers, lambda: recipe.mute.lambda.unwrap_or(1.0), part: recipe.mute.part };
         let longest = examples
             .iter()
-            .map(|example| example.open().tokens() + example.closed().tokens())
+            .map(|example| {
+                example.open().tokens() + example.closed().tokens() + anchor::room(recipe, example)
+            })
             .max()
             .unwrap_or(0);
         let (muting, rank, batch_size) = (muting.unwrap_or(&expected), scaled.rank, scaled.batch_size);
@@ -209,6 +212,7 @@ impl<'a, B: Kernels> Pipeline<'a, B> {
         let pairs = match job.recipe.loss.kind {
             Objective::Parammute => {
                 let loss = Margin { examples: &job.examples, settings: &job.recipe.loss };
+                let loss = Anchored::new(loss, job, &self.respondent(&self.base))?;
                 return train(job, &self.workshop.frozen(&frozen)?, &loss, &division, state, self.folder);
             }
             Objective::CDpo => preference::against_belief(job, &self.respondent(&self.base))?,
@@ -216,14 +220,9 @@ impl<'a, B: Kernels> Pipeline<'a, B> {
         };
         // The key of a cached result does not cover a mask.
         let reference = self.workshop.respondent(&frozen, frozen.mask.is_none().then_some(&self.cache));
-        train(
-            job,
-            reference.decoder()?,
-            &Preference::new(job, pairs, &reference)?,
-            &division,
-            state,
-            self.folder,
-        )
+        let loss =
+            Anchored::new(Preference::new(job, pairs, &reference)?, job, &self.respondent(&self.base))?;
+        train(job, reference.decoder()?, &loss, &division, state, self.folder)
     }
 
     fn evaluate(&self, tuned: &Model) -> Result<[Performance; 2]> {

@@ -18,7 +18,7 @@ use crate::interrupt::Interrupted;
 use crate::kernels::Kernels;
 use crate::model::muting::Muting;
 use crate::progress::note;
-use crate::run::folder::CACHE;
+use crate::run::folder::{CACHE, Identity};
 use crate::run::plan::{Cell, Plan, Point};
 use crate::run::recipe::Recipe;
 use crate::run::recipe_file;
@@ -72,19 +72,14 @@ fn name(variant: &str, point: &Point) -> String {
 /// The folder in `parent` for this recipe, under whichever name it got first.
 fn folder_for(parent: &Path, name: &str, recipe: &Recipe) -> Result<PathBuf> {
     let mark = format!("{:012x}", xxh3_64(toml::to_string(recipe)?.as_bytes()) >> 16);
-    let existing = files::list(parent)
-        .unwrap_or_default()
-        .into_iter()
-        .find(|path| path.to_string_lossy().ends_with(&mark));
-    let words: String = name
-        .to_lowercase()
-        .split(|c: char| !c.is_alphanumeric() && c != '.')
-        .filter(|word| !word.is_empty())
-        .join("-")
-        .chars()
-        .take(80)
-        .collect();
-    Ok(existing.unwrap_or(parent.join(format!("{words}-{mark}"))))
+    // The mark changes when recipes gain a key, but a run's identity does not.
+    let is_its = |path: &PathBuf| {
+        path.to_string_lossy().ends_with(&mark)
+            || Identity::load_if_present(path)
+                .is_ok_and(|run| run.is_some_and(|run| run.recipe.for_training() == *recipe))
+    };
+    let existing = files::list(parent).unwrap_or_default().into_iter().find(is_its);
+    Ok(existing.unwrap_or(parent.join(format!("{}-{mark}", files::name_after(name)))))
 }
 
 impl Sweep {

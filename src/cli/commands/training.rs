@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use itertools::Itertools;
-use parammute::kernels::{Kernels, Precision};
+use parammute::kernels::Kernels;
 use parammute::progress::note;
 use parammute::report::{self, page::Page};
 use parammute::run::folder::{CACHE, CHECKPOINT};
@@ -33,14 +33,18 @@ impl RunArgs {
         announce(workshop, &job.base.location.name);
         Ok((job, self.folder("")))
     }
+}
 
-    /// The command that trains this run.
-    fn train_command(&self, precision: Precision) -> String {
-        let out = self.out.iter().map(|out| format!(" --out {}", show::quoted(out)));
-        let options = out.chain(self.set.iter().map(|change| format!(" --set {}", show::quoted(change))));
-        let options = options.chain((precision == Precision::F32).then(|| " --precision f32".into()));
-        format!("parammute train --recipe {}{}", show::quoted(&self.recipe), options.format(""))
-    }
+/// The command that was given, as one that trains.
+fn train_command() -> String {
+    let mut words =
+        std::env::args_os().skip(1).filter(|word| word != "--dry-run" && word != "--json").collect_vec();
+    words
+        .iter_mut()
+        .filter(|word| *word == "train" || *word == "locate")
+        .take(1)
+        .for_each(|word| *word = "train".into());
+    format!("parammute {}", words.iter().map(show::quoted).format(" "))
 }
 
 pub fn train<B: Kernels>(workshop: &Workshop<B>, args: &RunArgs) -> Result<Outcome> {
@@ -70,7 +74,7 @@ pub fn dry_run<B: Kernels>(workshop: &Workshop<B>, args: &RunArgs) -> Result<Out
         "{}\n\n{}\n\nAll checks passed. To train:\n  {}",
         show::example(&prompt, &loss_tokens),
         show::plan(&job, &plan),
-        args.train_command(workshop.engine.precision)
+        train_command()
     );
     let example = json!({"prompt": prompt, "prompt_ids": example.prompt, "loss_tokens": loss_tokens, "loss_ids": example.response});
     Ok(Outcome::new(
@@ -95,7 +99,7 @@ pub fn locate<B: Kernels>(workshop: &Workshop<B>, args: &RunArgs) -> Result<Outc
     let text = format!(
         "{}\n\nTo train with this muting:\n  {}",
         chart::located(&located, console::colors_enabled()),
-        args.train_command(workshop.engine.precision)
+        train_command()
     );
     Ok(Outcome::new(text, json!(located)))
 }

@@ -97,7 +97,7 @@ impl Task {
                 .with_context(|| format!("{}: its `pattern` is no regular expression", place(index)))
         };
         let patterns = set.rows.iter().enumerate().map(pattern).try_collect()?;
-        let prompt = Prompt { closed_book: "{question}".into(), ..Prompt::default() };
+        let prompt = Prompt::bare();
         let length = if set.rows.iter().any(|row| result(row).is_some()) {
             WORKED_ANSWER_TOKENS
         } else {

@@ -3,8 +3,6 @@
 //! The *damage* of a muting is how much it raises the NLL of the model's own greedy answers to
 //! training rows with their context. The NLL of gold answers would mostly measure their terse form.
 
-use std::ops::Range;
-
 use anyhow::{Result, ensure};
 use itertools::Itertools;
 use rand::seq::IteratorRandom;
@@ -18,6 +16,7 @@ use crate::model::muting::Muting;
 use crate::model::responses::{Reader, Reading, Responses};
 use crate::model::rule;
 use crate::progress::{self, note};
+use crate::run::limits::TOO_FEW_CANDIDATES;
 use crate::run::recipe::{Place, Recipe, Rule};
 use crate::stages::job::Job;
 use crate::stages::workshop::Respondent;
@@ -47,27 +46,6 @@ impl Choice {
 
 fn by_gap(layers: impl Iterator<Item = usize>, gap: &[f64]) -> impl Iterator<Item = usize> {
     layers.sorted_by(|&a, &b| gap[b].total_cmp(&gap[a]))
-}
-
-fn band(recipe: &Recipe, layers: usize) -> Range<usize> {
-    let [start, end] = recipe.locate.band.map(|depth| (depth * layers as f64).round() as usize);
-    match recipe.locate.rule {
-        Rule::Safe => start.min(layers - 1)..end.clamp(start.min(layers - 1) + 1, layers),
-        Rule::Unrestricted => 0..layers,
-    }
-}
-
-const REMEDY: &str = "lower `mute.count`, widen `locate.band`, or set `locate.rule = \"unrestricted\"`";
-
-pub fn check(recipe: &Recipe, layers: usize) -> Result<()> {
-    let (band, count) = (band(recipe, layers), recipe.mute.count.unwrap_or(0));
-    ensure!(
-        count <= band.len(),
-        "`mute.count` is {count}, but the candidates are layers {} to {}; {REMEDY}",
-        band.start,
-        band.end - 1
-    );
-    Ok(())
 }
 
 pub fn needs_gaps(recipe: &Recipe) -> bool {
@@ -118,7 +96,7 @@ pub fn choose<B: Kernels>(job: &Job, base: &Respondent<B>, gap: &[f64]) -> Resul
 
 /// `own` are the model's answers that damage is measured on.
 fn measure<B: Kernels>(job: &Job, decoder: &Decoder<B>, own: &[Exchange], gap: &[f64]) -> Result<Choice> {
-    let (settings, band) = (&job.recipe.mute, band(&job.recipe, decoder.config.layers));
+    let (settings, band) = (&job.recipe.mute, job.recipe.locate.candidates(decoder.config.layers));
     let first = settings.layers.iter().flatten().copied().min().unwrap_or(band.start);
     let gauge = Gauge::new(decoder, own, first);
     let (ranked, passed_over) = match &settings.layers {
@@ -191,7 +169,7 @@ fn screen<B: Kernels>(
     let chosen = ranked.filter(is_safe).take(count).inspect(|_| task.advance(1)).collect_vec();
     ensure!(
         recipe.mute.count.is_none_or(|count| count == chosen.len()),
-        "only {} of the candidates can be muted safely; {REMEDY}",
+        "only {} of the candidates can be muted safely; {TOO_FEW_CANDIDATES}",
         chosen.len()
     );
     Ok((chosen, passed_over))

@@ -44,9 +44,10 @@ pub fn gradient<B: Kernels, L: Loss>(
     let (mut sums, mut terms) = (Sums::new(), Matrix::<B>::zeros([1, TERMS.len()], device));
     for group in groups(&prompts, besides_prompt, division.pass_tokens) {
         let exchanges = group.iter().flat_map(|&row| &rows[row]).copied().collect_vec();
-        let responses = Responses::new(&exchanges, Reading::Before, device);
+        let own = group.iter().map(|&place| batch[place]).collect_vec();
+        let mut responses = Responses::new(&exchanges, Reading::Before, device);
+        responses.teacher = teacher(loss, &own, device);
         backpropagate(decoder, &responses, &division.stretches, &mut sums, |nll| {
-            let own = group.iter().map(|&place| batch[place]).collect_vec();
             let share =
                 Var::cat(loss.terms(nll.reshape([group.len(), rows[0].len()]), &own, progress).into(), 1)
                     .sum_dim(0)
@@ -66,6 +67,18 @@ pub fn gradient<B: Kernels, L: Loss>(
         .flat_map(|some| all_reduce(some.collect()))
         .collect_vec();
     Gradient { terms: matrices.pop().expect("they are last").into_data().iter().collect(), matrices }
+}
+
+/// The loss's teacher on all the response tokens of these rows, with zeros where it has no say.
+fn teacher<B: Kernels>(loss: &impl Loss, rows: &[usize], device: &B::Device) -> Option<Matrix<B>> {
+    let mut parts = Vec::new();
+    for &row in rows {
+        let slopes = Matrix::from_data(loss.teacher(row)?.clone(), device);
+        let ([taught, width], exchanges) = (slopes.dims(), loss.exchanges(row));
+        let tokens: usize = exchanges.iter().map(|each| each.response.len()).sum();
+        parts.extend([Matrix::zeros([tokens - taught, width], device), slopes]);
+    }
+    Some(Matrix::cat(parts, 0))
 }
 
 fn all_reduce<B: Kernels>(own: Vec<Matrix<B>>) -> Vec<Matrix<B>> {

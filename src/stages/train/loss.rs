@@ -1,6 +1,6 @@
 //! What training minimises.
 
-use burn::tensor::activation::relu;
+use burn::tensor::{TensorData, activation::relu};
 
 use crate::data::example::{Example, Exchange};
 use crate::kernels::Kernels;
@@ -15,6 +15,11 @@ pub trait Loss {
 
     /// The responses whose NLL a row's loss is made of; equally many for each row.
     fn exchanges(&self, row: usize) -> Vec<Exchange<'_>>;
+
+    /// Another model's slopes on a row's last exchange, if that is to be learnt from it and not from its tokens.
+    fn teacher(&self, _row: usize) -> Option<&TensorData> {
+        None
+    }
 
     /// From a column of NLLs for each exchange to one for each of [`TERMS`], with a row for each of `rows`.
     /// `progress` goes from 0 at the first step to 1 at the last.

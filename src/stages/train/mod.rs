@@ -1,5 +1,6 @@
 //! The one training loop. The loss is its parameter.
 
+pub mod anchor;
 pub mod gradient;
 pub mod loss;
 pub mod preference;
