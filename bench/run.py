@@ -77,7 +77,9 @@ class Bench:
     ) -> list[Result]:
         first, tried = ours(), {setting: theirs(setting) for setting in settings}
         best = max(tried, key=lambda setting: tried[setting].rate)
-        pairs = [(first, tried[best])] + [(ours(), theirs(best)) for _ in range(self.rounds - 1)]
+        pairs = [(first, tried[best])]
+        for turn in range(1, self.rounds):  # The machine's speed drifts, so each side goes first in turn.
+            pairs.append((theirs(best), ours())[::-1] if turn % 2 else (ours(), theirs(best)))
         print(f"{name}: {spread([a.rate / b.rate for a, b in pairs])}× the peer at `{best}`")
         for side, results in zip(["ours", "peer"], zip(*pairs)):
             memory = max(result.mebibytes for result in results)

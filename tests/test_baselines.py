@@ -197,9 +197,7 @@ def test_the_anchor_follows_the_divergence_from_the_base_model(pm, model):
     def ordinary(index, row):
         if index % 2 == 0:
             return chat(tokenizer, row["question"])
-        opened, closed = (reference.prompt_ids(tokenizer, row, given) for given in (True, False))
-        start = next(place for place, (a, b) in enumerate(zip(opened, closed)) if a != b)
-        return tokenizer.encode(tokenizer.decode(opened[start : start + 6]))
+        return tokenizer.encode(row["context"])[:6]
 
     def cases_of(run):
         [samples] = [json.loads(path.read_text()) for path in run.glob("cache/answers-*.json")]

@@ -4,7 +4,7 @@ use std::sync::LazyLock;
 
 use itertools::Itertools;
 use rand::seq::{IndexedRandom, SliceRandom};
-use regex::{NoExpand, Regex};
+use regex::{Match, NoExpand, Regex};
 
 use super::row::Row;
 use super::score::{mentions, words};
@@ -26,38 +26,65 @@ fn kind(row: &Row) -> (&'static str, Option<String>) {
     (form(row.answers[0].trim()), words(&row.question).into_iter().find(asks))
 }
 
-/// Finds any of `texts` as whole words, in any letter case.
-fn finder<'a>(texts: impl IntoIterator<Item = &'a str>) -> Option<Regex> {
-    let texts = texts.into_iter().map(str::trim).filter(|text| !words(text).is_empty());
-    let any = texts.sorted_by_key(|text| usize::MAX - text.len()).map(regex::escape).join("|");
+/// Finds any of a row's answers as whole words, in any letter case.
+fn finder(row: &Row) -> Option<Regex> {
+    let aliases = row.answers.iter().map(|answer| answer.trim()).filter(|answer| !words(answer).is_empty());
+    let any = aliases.sorted_by_key(|alias| usize::MAX - alias.len()).map(regex::escape).join("|");
     Regex::new(&format!(r"(?i)\b{{start-half}}(?:{any})\b{{end-half}}")).ok()
 }
 
-/// The name or number nearest to the answer that has its form, and no part in it or in the question.
-fn neighbour<'a>(row: &'a Row, answer: &Regex) -> Option<&'a str> {
+static NAME_OR_NUMBER: LazyLock<Regex> = LazyLock::new(|| {
+    Regex::new(r"\b(?:\p{Lu}[\w-]+(?: \p{Lu}[\w-]+)*|\d+(?:[,.]\d+)*)\b").expect("a valid pattern")
+});
+
+/// The context with `new` for the `old` answer, which in turn replaces the nearest other name or
+/// number of its form. None if there is no such neighbour, or if the swap would garble the text.
+fn with_distractor(row: &Row, old: &Regex, new: &str) -> Option<String> {
+    let (context, truth) = (&row.context, row.answers[0].trim());
+    let (places, spans) =
+        (old.find_iter(context).collect_vec(), NAME_OR_NUMBER.find_iter(context).collect_vec());
     // A capital that opens a sentence is no sign of a name.
-    static SPAN: LazyLock<Regex> = LazyLock::new(|| {
-        Regex::new(r"[\p{Ll},] (\p{Lu}[\w'-]+(?: \p{Lu}[\w'-]+)*)|\b(\d+(?:[,.]\d+)*)\b")
-            .expect("a valid pattern")
-    });
-    let is_other = |span: &str| {
-        form(span) == form(row.answers[0].trim())
-            && !words(span).is_empty()
-            && !answer.is_match(span)
-            && !row.answers.iter().chain([&row.question]).any(|text| mentions(text, &[span.into()]))
+    let is_sure = |span: &Match| {
+        span.as_str().starts_with(char::is_numeric)
+            || context[..span.start()]
+                .strip_suffix(' ')
+                .is_some_and(|text| text.ends_with(|c: char| c.is_lowercase() || c == ','))
     };
-    let place = answer.find(&row.context)?.start();
-    let spans = SPAN.captures_iter(&row.context).filter_map(|found| found.get(1).or(found.get(2)));
-    spans
-        .sorted_by_key(|span| span.start().abs_diff(place))
-        .map(|span| span.as_str())
-        .find(|span| is_other(span))
+    let is_part_of_more = |place: &Match| {
+        let from = spans.partition_point(|span| span.end() <= place.start());
+        let mut met = spans[from..].iter().take_while(|span| span.start() < place.end());
+        met.any(|span| span.end() > place.end() || span.start() < place.start() && is_sure(span))
+    };
+    let is_spelt_so = |place: &Match| row.answers.iter().any(|answer| answer.trim() == place.as_str());
+    let has_unit = form(truth) == "number" && NAME_OR_NUMBER.find(truth)?.len() < truth.len();
+    if has_unit || places.iter().any(|place| !is_spelt_so(place) || is_part_of_more(place)) {
+        return None;
+    }
+    let is_neighbour = |span: &&Match| {
+        let text = span.as_str();
+        is_sure(span)
+            && form(text) == form(truth)
+            && !words(text).is_empty()
+            && !old.is_match(text)
+            && !row.answers.iter().chain([&row.question]).any(|own| mentions(own, &[text.into()]))
+    };
+    let first = places.first()?.start();
+    let other = spans.iter().sorted_by_key(|span| span.start().abs_diff(first)).find(is_neighbour)?.as_str();
+
+    let displaced = spans.iter().filter(|span| span.as_str() == other).map(|span| (span, truth));
+    let (mut swapped, mut end) = (String::new(), 0);
+    for (place, text) in
+        places.iter().map(|place| (place, new)).chain(displaced).sorted_by_key(|(place, _)| place.start())
+    {
+        swapped.extend([context.get(end..place.start())?, text]);
+        end = place.end();
+    }
+    Some(swapped + &context[end..])
 }
 
 /// Swaps the answers of up to this `share` of the rows, for those of other rows. Gives their number.
 ///
-/// `with_distractors`, the true answer stays in the context, in the place of its neighbour. A row that
-/// has no neighbour is then left as it is.
+/// `with_distractors`, only rows that can keep their true answer in another role are swapped.
 pub fn swap_answers(rows: &mut [Row], share: f64, with_distractors: bool, seed: u64) -> usize {
     let wanted = (share * rows.len() as f64).round() as usize;
     let mut order = (0..rows.len())
@@ -69,20 +96,17 @@ pub fn swap_answers(rows: &mut [Row], share: f64, with_distractors: bool, seed: 
     order.shuffle(&mut random);
     let swap = |index: usize| {
         let row = &mut rows[index];
-        let old = finder(row.answers.iter().map(String::as_str))?;
+        let old = finder(row)?;
         let is_new =
             |answer: &&String| !old.is_match(answer) && !mentions(&row.context, std::slice::from_ref(answer));
         let new = pools[&kind(row)]
             .sample(&mut random, 10)
             .find(is_new)
             .filter(|_| old.is_match(&row.context) && !old.is_match(&row.question))?;
-        let mut pieces = old.split(&row.context);
         row.context = if with_distractors {
-            let (other, truth) = (finder([neighbour(row, &old)?])?, row.answers[0].trim());
-            let context = pieces.map(|piece| other.replace_all(piece, NoExpand(truth))).join(new);
-            Some(context).filter(|context| old.is_match(context))?
+            with_distractor(row, &old, new)?
         } else {
-            pieces.join(new)
+            old.replace_all(&row.context, NoExpand(new)).into()
         };
         (row.memory, row.label) = (std::mem::replace(&mut row.answers, vec![new.clone()]), None);
         Some(())
@@ -138,5 +162,26 @@ mod tests {
                 "By 2001."
             ]
         );
+    }
+
+    #[test]
+    fn a_distractor_garbles_nothing() {
+        for (context, answer, expected) in [
+            (
+                "It has 1,200 clients, 35 shops and 35,000 euros.",
+                "1,200",
+                Some("It has X clients, 1,200 shops and 35,000 euros."),
+            ),
+            ("Ann flew to the US and told us so.", "Ann", Some("X flew to the Ann and told us so.")),
+            ("Then Ann beat Tom's team. Tom left.", "Ann", Some("Then X beat Ann's team. Ann left.")),
+            ("Tom Fox met Ann.", "Ann", None),
+            ("It has 200 shops, 1,200 clients and 9 cars.", "200", None),
+            ("She left York for the New York Times in Rome.", "York", None),
+            ("It grew by 45% in 3 years.", "45%", None),
+            ("We saw the US and Cuba, which told us so.", "US", None),
+        ] {
+            let row = row("Which?", context, answer);
+            assert_eq!(with_distractor(&row, &finder(&row).unwrap(), "X").as_deref(), expected);
+        }
     }
 }

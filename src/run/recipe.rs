@@ -56,8 +56,8 @@ table! {
         validation: Option<usize> = None,
         /// The share of the training rows whose answer is swapped for another.
         counterfactual: f64 = 0.0,
-/// Whether those rows keep their true answer in the context, in another role.
-distractors: bool = false,
+        /// Whether those rows keep their true answer in the context, in another role.
+        distractors: bool = false,
         shuffle: bool = true,
         max_tokens: usize = 1024,
         columns: Columns = Columns::default(),

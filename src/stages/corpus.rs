@@ -45,10 +45,13 @@ impl Corpus {
         let validation =
             hold_out(&mut train, count, "validation", recipe.seed).map_or(Vec::new(), |set| set.rows);
         if data.counterfactual > 0.0 {
-            note(format!(
-                "{} training rows have another answer swapped in",
-                swap_answers(&mut train, data.counterfactual, data.distractors, recipe.seed)
-            ));
+            let swapped = swap_answers(&mut train, data.counterfactual, data.distractors, recipe.seed);
+            let needs = if data.distractors {
+                "; a distractor needs an answer that is a name or a number, and another like it"
+            } else {
+                ""
+            };
+            note(format!("{swapped} of {} training rows have another answer swapped in{needs}", train.len()));
         }
         let built_in = side_effects::BUILT_IN
             .into_iter()

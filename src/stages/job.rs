@@ -29,6 +29,9 @@ use crate::run::folder::Identity;
 use crate::run::recipe::{Recipe, Scaled};
 use crate::team;
 
+/// The characters that are kept of a training row's context.
+const OPENING: usize = 100;
+
 pub struct Job {
     pub recipe: Recipe,
     pub started: Time,
@@ -143,7 +146,9 @@ impl Job {
             sample.iter().map(|&index| &rows[examples[index].row]).chain(eval_rows).chain(&validation);
         let fingerprint = fingerprint(tokens.chain([&base.chat.stops]), whole, init.as_ref());
         // From here on, the tokens stand for a training row's context.
-        rows.iter_mut().for_each(|row| (row.context, row.fields) = Default::default());
+        for row in &mut rows {
+            (row.context, row.fields) = (row.context.chars().take(OPENING).collect(), Default::default());
+        }
         let (commits, base, validation) = (hub.commits(), base.into(), (validation, validating));
         Ok(Self {
             recipe,
@@ -164,7 +169,7 @@ impl Job {
         })
     }
 
-    /// The row that an example was made from, without its context.
+    /// The row that an example was made from, with just the opening of its context.
     pub fn row(&self, example: usize) -> &Row {
         &self.rows[self.examples[example].row]
     }

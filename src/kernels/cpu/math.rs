@@ -29,7 +29,7 @@ impl Operand for bf16 {
         f32::from_bits(u32::from(self.to_bits()) << 16)
     }
 
-    /// Rounds to nearest, ties to even.
+    /// Rounds to nearest, ties to even. `half`'s own branches for NaN would keep loops from being vectorised.
     #[inline(always)]
     fn narrow(value: f32) -> Self {
         let bits = value.to_bits();

@@ -6,7 +6,6 @@ use itertools::{Itertools, izip};
 
 use super::loss::Loss;
 use crate::data::example::{Encoder, Example, Exchange};
-use crate::data::forest::shared_length;
 use crate::data::prompt::{Prompt, Role};
 use crate::kernels::autodiff::Var;
 use crate::kernels::{Kernels, Matrix};
@@ -39,12 +38,10 @@ pub struct Anchored<L> {
 
 /// In turn, a row's question as it stands, and the opening of its context outside any chat.
 fn ordinary_prompt(job: &Job, example: usize, turn: usize) -> Result<Vec<u32>> {
-    let (chat, own) = (&job.base.chat, &job.examples[example]);
-    let context = &own.open().prompt[shared_length(own.open().prompt, own.closed().prompt)..];
-    match context.get(..OPENING_TOKENS) {
-        Some(opening) if turn % 2 == 1 => chat.plain(&chat.spelling(opening)?),
-        _ => Encoder { chat, prompt: &Prompt::bare(), role: Role::User }
-            .encode(&job.row(example).question, None),
+    let (chat, row) = (&job.base.chat, job.row(example));
+    match chat.plain(&row.context)?.get(..OPENING_TOKENS) {
+        Some(opening) if turn % 2 == 1 => Ok(opening.into()),
+        _ => Encoder { chat, prompt: &Prompt::bare(), role: Role::User }.encode(&row.question, None),
     }
 }
 
@@ -70,10 +67,11 @@ fn slopes<B: Kernels>(decoder: &Decoder<B>, exchanges: &[Exchange]) -> Vec<Tenso
 impl<L> Anchored<L> {
     pub fn new<B: Kernels>(loss: L, job: &Job, base: &Respondent<B>) -> Result<Self> {
         let Recipe { loss: recipe::Loss { anchor: weight, .. }, seed, .. } = job.recipe;
-        if weight == 0.0 {
+        let count = job.scaled.steps.saturating_mul(job.scaled.batch_size).min(MOST_SAMPLES);
+        if weight == 0.0 || count == 0 {
             return Ok(Self { loss, samples: Vec::new(), weight });
         }
-        let examples = (0..job.examples.len()).step_by(job.examples.len().div_ceil(MOST_SAMPLES));
+        let examples = (0..job.examples.len()).step_by(job.examples.len().div_ceil(count));
         let prompts: Vec<_> =
             examples.enumerate().map(|(turn, example)| ordinary_prompt(job, example, turn)).try_collect()?;
         let drawn =
