@@ -10,20 +10,22 @@ from tiny import ROOT
 STORED = ROOT / "tests/stored"
 
 
-@pytest.fixture
-def stored(pm):
-    """A run of format 1, killed in training and finished, with its model, rows and recipe."""
-    shutil.copytree(STORED / "format-1", pm.folder, dirs_exist_ok=True)
+@pytest.fixture(params=["format-1", "format-2"])
+def stored(pm, request):
+    """A run, killed in training and finished, with its recipe. All have the first one's model and rows."""
+    shutil.copytree(STORED / "format-1/model", pm.folder / "model")
+    shutil.copy(STORED / "format-1/rows.jsonl", pm.folder)
+    shutil.copytree(STORED / request.param, pm.folder, dirs_exist_ok=True)
     return ["--base", "model"]
 
 
-def test_a_finished_run_of_format_1_gives_its_answers_and_exports(pm, stored):
+def test_a_finished_run_gives_its_answers_and_exports(pm, stored):
     rows = read_lines(pm.folder / "finished/eval/predictions.jsonl")
     assert pm.answers("finished", rows, "--max-new-tokens", 3, *stored) == [row["prediction"] for row in rows]
     assert pm("export", "finished", "--format", "adapter", "--out", "adapter", *stored)["divergence"] < 1e-6
 
 
-def test_a_killed_run_of_format_1_resumes_to_the_adapter_that_it_would_have_had(pm, stored):
+def test_a_killed_run_resumes_to_the_adapter_that_it_would_have_had(pm, stored):
     for _ in range(2):
         pm("train", "--recipe", "recipe.toml", "--out", "killed")
         assert "Resuming after step" in pm.stderr or "already finished" in pm.stderr
