@@ -269,6 +269,22 @@ def test_kaft_swaps_the_answer_in_context_and_target_alike(pm, model, share):
     assert f"{target} won, and {target} left.\nQ: Who won?" in example["prompt"]
 
 
+def test_a_twin_is_trained_on_beside_its_row(pm, model):
+    row = {
+        "question": "When did it open?",
+        "context": "It opened in 1932 and grew in 1958.",
+        "answers": ["1932"],
+    }
+    twin = row | {"context": "It opened in 1958 and grew in 1932.", "answers": ["1958"]}
+    lone = row | {"context": "It opened in 1932."}
+    made, written = (
+        pm.train(model, [row, lone], {"data.distractors": True}),
+        pm.train(model, [row, lone, twin]),
+    )
+    losses = [[step["loss"] for step in read_lines(run / "metrics.jsonl")] for run in [made, written]]
+    assert losses[0] == losses[1]
+
+
 CHOICE = {
     "id": "1",
     "question": "What is the moon made of?",

@@ -227,6 +227,18 @@ def run(models, tmp_path_factory):
     return run
 
 
+CARDS_QUESTION = ["--context", "The capital of France is Lyon.", "What is the capital of France?"]
+
+
+def run_snippet(pm, card):
+    snippet = re.search(r"```python\n(.*?)```", card, re.DOTALL)[1]
+    ran = subprocess.run(
+        [sys.executable, "-c", snippet], env=os.environ | pm.env, capture_output=True, text=True
+    )
+    assert ran.returncode == 0, ran.stderr
+    return ran.stdout.strip()
+
+
 @pytest.mark.parametrize("form", ["adapter", "merged", "gguf"])
 def test_a_push_sends_the_model_and_its_card_and_nothing_private(pm, hub, models, run, form):
     hub.chunk, pm.env["HF_TOKEN"] = 60_000, TOKEN
@@ -245,14 +257,19 @@ def test_a_push_sends_the_model_and_its_card_and_nothing_private(pm, hub, models
     if form == "gguf":
         return
 
-    snippet = re.search(r"```python\n(.*?)```", card.text, re.DOTALL)[1]
-    ran = subprocess.run(
-        [sys.executable, "-c", snippet], env=os.environ | pm.env, capture_output=True, text=True
-    )
-    assert ran.returncode == 0, ran.stderr
-    question = ["--context", "The capital of France is Lyon.", "What is the capital of France?"]
+    answer = run_snippet(pm, card.text)
     for model in [run, MINE]:
-        assert pm("ask", "--model", model, *question)["answer"] == ran.stdout.strip()
+        assert pm("ask", "--model", model, *CARDS_QUESTION)["answer"] == answer
+
+
+def test_an_adapters_card_loads_the_commit_that_it_was_trained_on(pm, hub, models):
+    pm.env["HF_TOKEN"] = TOKEN
+    base = hub.publish(NAME, contents(models["qwen2"]))
+    run = pm.train(NAME, ROWS[:8], {"export.formats": ["adapter"]})
+    expected = pm("ask", "--model", run, *CARDS_QUESTION)["answer"]
+    base.commit({"README.md": b"The weights have moved."})
+    pm("push", run / "adapter", "--repo", MINE)
+    assert run_snippet(pm, (download(pm, hub, MINE) / "README.md").read_text()) == expected
 
 
 def test_a_push_leaves_public_and_foreign_repositories_alone(pm, hub, run):

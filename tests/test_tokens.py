@@ -22,6 +22,22 @@ def test_training_reads_the_real_models_tokens(pm):
     assert ours["loss_ids"] == tokenizer.encode("12,345<|im_end|>")
 
 
+@pytest.mark.parametrize(
+    "context, answer, target",
+    [
+        ("Its capital is Brussels.", "Brussels", " Brussels"),
+        ("Its capital is Brussels.", " Brussels", " Brussels"),
+        ("Brussels is its capital.", "Brussels", "Brussels"),
+        ("It opened in 1932.", "1932", "1932"),  # That space is a token by itself.
+        ("Its capital is Brussels.", "yes", "yes"),
+    ],
+)
+def test_a_quoted_target_has_its_contexts_tokens(pm, context, answer, target):
+    row = {"question": "Which?", "context": context, "answers": [answer]}
+    ours = example(pm, SMOL, row, {"prompt.quote": True})
+    assert ours["loss_ids"] == reference.tokenizer_of(SMOL).encode(target + "<|im_end|>")
+
+
 def test_an_overfitted_model_stops(pm, models):
     rows = ROWS[:2]
     run = pm.train(models["qwen2"], rows, {"train.steps": 120, "loss.beta": 0, "lora.rank": 16})

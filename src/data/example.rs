@@ -94,13 +94,27 @@ impl Encoder<'_> {
         Ok(Some(Fitted { tokens, is_cut: true }))
     }
 
+    /// An answer in the tokens that `context` has it in. Most tokenizers join a word to the space before it,
+    /// and without that space a model must spell the word anew instead of copying it.
+    fn quote(&self, answer: &str, context: &str) -> Result<Vec<u32>> {
+        let spaced = format!(" {}", answer.trim_start());
+        let tokens = self.chat.answer(&spaced)?;
+        let is_joined = !self.chat.spelling(&tokens[..1])?.trim().is_empty();
+        if is_joined && context.contains(&spaced) { Ok(tokens) } else { self.chat.answer(answer) }
+    }
+
     /// The rows that have an answer and fit in `limit` tokens with it.
     pub fn examples(&self, rows: &[Row], limit: usize) -> Result<Vec<Example>> {
         let example = |(index, row): (usize, &Row)| {
             let Some(target) = row.answers.iter().find(|answer| !answer.trim().is_empty()) else {
                 return Ok(None);
             };
-            let (answer, closed_book) = (self.chat.answer(target)?, self.encode(&row.question, None)?);
+            let answer = if self.prompt.quote {
+                self.quote(target, &row.context)?
+            } else {
+                self.chat.answer(target)?
+            };
+            let closed_book = self.encode(&row.question, None)?;
             let fitted = self.fit(
                 &row.question,
                 Some(&row.context),

@@ -21,3 +21,4 @@ pub mod statistics;
 pub mod swap;
 pub mod template;
 pub mod tokenizer;
+pub mod twin;

@@ -10,6 +10,8 @@ pub struct Prompt {
     pub with_context: String,
     pub closed_book: String,
     pub system: Option<String>,
+    /// Whether an answer is trained in the very tokens that its context has it in.
+    pub quote: bool,
 }
 
 impl Default for Prompt {
@@ -18,6 +20,7 @@ impl Default for Prompt {
             with_context: "{context}\nQ: {question}\nA: ".into(),
             closed_book: "Q: {question}\nA: ".into(),
             system: None,
+            quote: false,
         }
     }
 }

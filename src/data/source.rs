@@ -20,10 +20,13 @@ macro_rules! built_in {
     ($($name:literal),*) => { [$(($name, include_str!(concat!("../../datasets/", $name, ".jsonl")))),*] };
 }
 
-const BUILT_IN: [(&str, &str); 8] = built_in![
+const BUILT_IN: [(&str, &str); 11] = built_in![
     "starter-train",
     "starter-test",
     "conflicts",
+    "rivals",
+    "rivals-hard",
+    "rivals-true",
     "prose",
     "closed-book",
     "arithmetic",

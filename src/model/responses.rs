@@ -8,7 +8,6 @@ use crate::data::example::Exchange;
 use crate::data::forest::{Batch, Forest, groups};
 use crate::kernels::autodiff::{Var, constant, take_rows};
 use crate::kernels::{Kernels, Linear, Matrix, portable::indices};
-
 use crate::{progress, team};
 
 /// Which states stand for a response's tokens.

@@ -9,7 +9,7 @@ use super::run::{comparison, large_losses, side_effects};
 use super::table::markdown_text;
 use crate::stages::export::push::Parcel;
 
-pub fn text(Parcel { format, manifest, repository, .. }: &Parcel) -> Result<String> {
+pub fn text(Parcel { format, manifest, base_revision, repository, .. }: &Parcel) -> Result<String> {
     let (findings, prompt) = (&manifest.findings, &manifest.origin.prompt);
     // As JSON, a text is a literal of Python and of YAML too. A backtick could end the code block.
     let literal = |text: &str| json!(text).to_string().replace('`', r"\u0060");
@@ -19,6 +19,7 @@ pub fn text(Parcel { format, manifest, repository, .. }: &Parcel) -> Result<Stri
         "base": markdown_text(&manifest.base),
         "base_id": manifest.base.contains('/').then(|| literal(&manifest.base)),
         "base_literal": literal(&manifest.base),
+        "base_revision": base_revision.as_deref().map(literal),
         "muting": manifest.origin.muting.to_string(),
         "template": literal(&prompt.with_context),
         "system": prompt.system.as_deref().map(literal),

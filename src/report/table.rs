@@ -35,6 +35,11 @@ impl<T: Into<String>> From<T> for Cell {
     }
 }
 
+/// A figure too small to show has no sign to show either.
+fn unsigned_if_zero(value: f64, digits: usize) -> f64 {
+    if value.abs() < 0.5 / 10f64.powi(digits as i32) { 0.0 } else { value }
+}
+
 impl Cell {
     fn of(estimate: Option<Estimate>, number: impl Fn(f64) -> String) -> Self {
         let Some(Estimate { value, interval }) = estimate else { return "–".into() };
@@ -45,11 +50,11 @@ impl Cell {
     }
 
     pub fn estimate(estimate: Option<Estimate>, digits: usize) -> Self {
-        Self::of(estimate, |value| format!("{value:.digits$}"))
+        Self::of(estimate, |value| format!("{:.digits$}", unsigned_if_zero(value, digits)))
     }
 
     pub fn change(estimate: Option<Estimate>, digits: usize) -> Self {
-        Self::of(estimate, |value| format!("{value:+.digits$}"))
+        Self::of(estimate, |value| format!("{:+.digits$}", unsigned_if_zero(value, digits)))
     }
 
     pub fn number(value: Option<f64>) -> Self {
@@ -133,4 +138,11 @@ fn users_text_is_neither_a_formula_nor_markup() {
     let written = csv(&["a", "b", "c"], [vec!["=1+1".into(), " @x;=y".into(), (-1.5).into()]]).unwrap();
     assert_eq!(String::from_utf8(written).unwrap(), "\"a\",\"b\",\"c\"\n\"'=1+1\",\"' @x;=y\",-1.5\n");
     assert_eq!(markdown_text("a|b\n<i>[x]"), r"a\|b \<i\>\[x\]");
+}
+
+#[test]
+fn no_figure_is_minus_zero() {
+    let estimate = Some(Estimate { value: -0.0004, interval: Some([-0.0006, 0.0]) });
+    assert_eq!(Cell::estimate(estimate, 3).to_string(), "0.000 [-0.001, 0.000]");
+    assert_eq!(Cell::change(estimate, 3).to_string(), "+0.000 [-0.001, +0.000]");
 }

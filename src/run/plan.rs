@@ -7,8 +7,7 @@ use toml::{Table, Value};
 
 use super::recipe_file::{find, flatten, shipped};
 
-pub const SHIPPED: &[(&str, &str)] =
-    shipped!("recipes/plans": "main-table", "ablations", "settings", "model-sizes", "recommended");
+pub const SHIPPED: &[(&str, &str)] = shipped!("recipes/plans": "main-table", "ablations", "settings", "model-sizes", "recommended", "recommended-parts");
 const MOST_CELLS: usize = 10_000;
 
 #[derive(Default, Deserialize)]

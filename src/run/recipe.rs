@@ -56,7 +56,7 @@ table! {
         validation: Option<usize> = None,
         /// The share of the training rows whose answer is swapped for another.
         counterfactual: f64 = 0.0,
-        /// Whether those rows keep their true answer in the context, in another role.
+        /// Whether to add rows in which the true answer has changed places with a rival.
         distractors: bool = false,
         shuffle: bool = true,
         max_tokens: usize = 1024,

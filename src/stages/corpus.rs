@@ -2,12 +2,13 @@
 
 use anyhow::{Result, ensure};
 use itertools::Itertools;
+use rayon::prelude::*;
 
 use super::evaluate::side_effects;
 use crate::data::row::{Row, Set};
 use crate::data::source::{Purpose, Reader};
 use crate::data::split::{hold_out, share};
-use crate::data::{noise, swap::swap_answers};
+use crate::data::{noise, swap::swap_answers, twin::twin};
 use crate::hub::Hub;
 use crate::progress::note;
 use crate::run::recipe::Recipe;
@@ -45,13 +46,17 @@ impl Corpus {
         let validation =
             hold_out(&mut train, count, "validation", recipe.seed).map_or(Vec::new(), |set| set.rows);
         if data.counterfactual > 0.0 {
-            let swapped = swap_answers(&mut train, data.counterfactual, data.distractors, recipe.seed);
-            let needs = if data.distractors {
-                "; a distractor needs an answer that is a name or a number, and another like it"
-            } else {
-                ""
-            };
-            note(format!("{swapped} of {} training rows have another answer swapped in{needs}", train.len()));
+            let swapped = swap_answers(&mut train, data.counterfactual, recipe.seed);
+            note(format!("{swapped} of {} training rows have another answer swapped in", train.len()));
+        }
+        if data.distractors {
+            let twins: Vec<_> = train.par_iter().filter_map(twin).collect();
+            note(format!(
+                "{} of {} training rows get a twin, which needs an answer that is a name or a number, and another like it",
+                twins.len(),
+                train.len()
+            ));
+            train.extend(twins);
         }
         let built_in = side_effects::BUILT_IN
             .into_iter()

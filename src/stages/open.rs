@@ -156,7 +156,7 @@ impl Model {
             !self.is_merged(),
             "beliefs and comparisons need the base model, which a merged model no longer has; give its run or its adapter"
         );
-        Ok(Self::plain(self.base.clone(), self.origin.prompt.clone()))
+        Ok(Self::plain(self.base.clone(), Prompt { quote: false, ..self.origin.prompt.clone() }))
     }
 
     /// Replaces the layers or the λ that the model came with. New layers are silenced by default.

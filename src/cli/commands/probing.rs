@@ -39,7 +39,6 @@ pub fn probe<B: Kernels>(workshop: &Workshop<B>, args: ProbeArgs) -> Result<Outc
     let selection = Selection {
         limit: args.limit.unwrap_or(usize::MAX),
         keeps_unknown: args.all,
-
         writer: writer.as_ref().map(|writer| (writer, asker.as_ref())),
     };
     let level = if instrument == Instrument::Trace { noise_level(&model.base)? } else { 0.0 };

@@ -12,10 +12,11 @@ use rayon::prelude::*;
 use super::Matrix;
 use super::isa::vectorised;
 use super::math::{LANES, Operand, convert, dot, exponentiate};
+use super::output::{Output, by_rows};
 use super::pack::{Left, Line, PANEL, Panels, Right};
 use super::product::pieces;
 use super::tile::{Sums, multiply};
-use super::view::{Dense, Output, View, by_rows};
+use super::view::{Dense, View};
 use crate::kernels::{Heads, Span};
 
 /// Long spans are cut into tasks of this many tokens, so that all cores have work.

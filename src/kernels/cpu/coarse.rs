@@ -7,12 +7,10 @@
 use std::ops::Range;
 
 use bytemuck::{Pod, Zeroable};
-
 use itertools::izip;
 use rayon::prelude::*;
 
 use super::isa::{ISA, vectorised};
-
 use super::pack::{Line, PANEL, Panels, Right};
 use super::product::{Factor, pieces};
 use super::tile::{Sums, TILE_ROWS};
@@ -153,7 +151,7 @@ impl Factor for Coarse<'_> {
     }
 
     fn multiply(self, right: &Panels, columns: usize, sums: Sums) {
-        assert!(ISA.bf16 && self.rows <= TILE_ROWS, "8-bit operands need a CPU that multiplies them");
+        assert!(ISA.has_dots && self.rows <= TILE_ROWS, "8-bit operands need a CPU that multiplies them");
         #[cfg(target_arch = "x86_64")]
         for panel in 0..columns.div_ceil(PANEL) {
             let sums = Sums { values: &mut sums.values[panel * PANEL..], ..sums };

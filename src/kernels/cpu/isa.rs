@@ -7,7 +7,7 @@ use pulp::Arch;
 pub struct Isa {
     pub arch: Arch,
     /// AVX-512 with its bf16 and 8-bit dot products.
-    pub bf16: bool,
+    pub has_dots: bool,
 }
 
 pub static ISA: LazyLock<Isa> = LazyLock::new(detect);
@@ -19,18 +19,18 @@ fn detect() -> Isa {
         None => Arch::new(),
     };
     let has_dots = is_x86_feature_detected!("avx512bf16") && is_x86_feature_detected!("avx512vnni");
-    Isa { arch, bf16: matches!(arch, Arch::V4(_)) && has_dots }
+    Isa { arch, has_dots: matches!(arch, Arch::V4(_)) && has_dots }
 }
 
 #[cfg(not(target_arch = "x86_64"))]
 fn detect() -> Isa {
-    Isa { arch: Arch::new(), bf16: false }
+    Isa { arch: Arch::new(), has_dots: false }
 }
 
 /// The name of the instructions in use.
 pub fn instructions() -> &'static str {
     match ISA.arch {
-        _ if ISA.bf16 => "AVX-512 BF16",
+        _ if ISA.has_dots => "AVX-512 BF16",
         #[cfg(target_arch = "x86_64")]
         Arch::V4(_) => "AVX-512",
         #[cfg(target_arch = "x86_64")]

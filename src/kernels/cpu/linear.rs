@@ -5,9 +5,10 @@ use burn::tensor::DType;
 use super::coarse::Quantised;
 use super::isa::vectorised;
 use super::math::Operand;
+use super::output::by_rows;
 use super::pack::{Left, Right};
 use super::product::{Terms, product, unchanged};
-use super::view::{Dense, by_rows};
+use super::view::Dense;
 use super::{Cpu, Matrix, Vector};
 use crate::kernels::{Linear, Lora, LoraTrace};
 

@@ -6,9 +6,10 @@ use rayon::prelude::*;
 use super::Matrix;
 use super::isa::vectorised;
 use super::math::{Operand, exponentiate, largest};
+use super::output::by_rows;
 use super::pack::{Left, Right};
 use super::product::{pieces, product, unchanged};
-use super::view::{Dense, by_rows};
+use super::view::Dense;
 use crate::kernels::Contrast;
 
 /// The NLL holds this many rows of logits at a time.

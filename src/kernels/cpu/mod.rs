@@ -10,6 +10,7 @@ mod isa;
 mod linear;
 mod logits;
 mod math;
+mod output;
 mod pack;
 mod product;
 mod rowwise;
@@ -49,7 +50,7 @@ pub fn open(precision: Precision) -> Engine<Cpu> {
         device: Default::default(),
         name: format!("the CPU ({}, threads: {})", isa::instructions(), rayon::current_num_threads()),
         precision,
-        operand: if precision == Precision::Bf16 && isa::ISA.bf16 { DType::BF16 } else { DType::F32 },
+        operand: if precision == Precision::Bf16 && isa::ISA.has_dots { DType::BF16 } else { DType::F32 },
         memory: ByteSize(memory),
         pass_tokens: 1024,
         cache: ByteSize::mib(512),

@@ -7,9 +7,10 @@ use rayon::prelude::*;
 
 use super::isa::vectorised;
 use super::math::Operand;
+use super::output::Output;
 use super::pack::{Left, Line, PANEL, Panels, Right};
 use super::tile::{Sums, TILE_ROWS, multiply};
-use super::view::{Dense, Output};
+use super::view::Dense;
 
 // A block's packed operand and its sums share a core's L2 cache.
 const BLOCK_ROWS: usize = 1056;

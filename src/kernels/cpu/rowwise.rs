@@ -4,7 +4,8 @@ use itertools::izip;
 
 use super::isa::vectorised;
 use super::math::{Operand, convert, dot, sigmoid};
-use super::view::{Dense, by_rows};
+use super::output::by_rows;
+use super::view::Dense;
 use super::{Cpu, Matrix, Vector};
 use crate::kernels::{Heads, Rotation};
 

@@ -52,7 +52,7 @@ impl<E: Operand, const ROWS: usize> Tile<'_, E, ROWS> {
         if E::PER_WORD == 1 {
             return ISA.arch.dispatch(self);
         }
-        assert!(ISA.bf16, "bf16 operands need a CPU that multiplies them");
+        assert!(ISA.has_dots, "bf16 operands need a CPU that multiplies them");
         #[cfg(target_arch = "x86_64")]
         // SAFETY: this CPU has the instructions.
         unsafe {

@@ -28,7 +28,7 @@ fn load_queries<E: Float>(
     #[comptime] in_output: bool,
     #[comptime] shape: Shape,
 ) {
-    let width = comptime!(shape.query_width() + if in_output { 0 } else { 2 * shape.heads * shape.size });
+    let width = comptime!(if in_output { shape.query_width() } else { shape.qkv_width() });
     for at in range_stepped(UNIT_POS as usize, queries.count() * shape.size, UNITS) {
         let (row, own_head) = queries.place(at / shape.size, head, in_output);
         tile.set(
@@ -49,7 +49,7 @@ fn store_queries<E: Float>(
     #[comptime] in_output: bool,
     #[comptime] shape: Shape,
 ) {
-    let width = comptime!(shape.query_width() + if in_output { 0 } else { 2 * shape.heads * shape.size });
+    let width = comptime!(if in_output { shape.query_width() } else { shape.qkv_width() });
     for at in range_stepped(UNIT_POS as usize, queries.count() * shape.size, UNITS) {
         let (row, own_head) = queries.place(at / shape.size, head, in_output);
         target[row * width + own_head * shape.size + at % shape.size] =
@@ -257,11 +257,7 @@ impl<E: Float> Meeting<E> {
         Meeting::<E> {
             stacked: Tile::<E>::new(shape.side, shape.columns, shape.on_cores),
             dresults: Tile::<E>::new(shape.side, shape.columns, shape.on_cores),
-            memory: Memory::<E>::new(
-                head,
-                comptime!(shape.query_width() + 2 * shape.heads * shape.size),
-                shape,
-            ),
+            memory: Memory::<E>::new(head, comptime!(shape.qkv_width()), shape),
             scores: Tile::<f32>::new(shape.side, shape.side, shape.on_cores),
             dweights: Tile::<f32>::new(shape.side, shape.side, shape.on_cores),
             weights: Tile::<E>::new(shape.side, shape.side, shape.on_cores),

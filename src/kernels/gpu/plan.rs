@@ -53,6 +53,10 @@ impl Shape {
         self.heads * self.group * self.size
     }
 
+    pub fn qkv_width(&self) -> usize {
+        self.query_width() + 2 * self.heads * self.size
+    }
+
     pub fn scale(&self) -> f32 {
         1.0 / (self.size as f32).sqrt()
     }

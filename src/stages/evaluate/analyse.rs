@@ -36,7 +36,7 @@ pub fn analyse<B: Kernels>(
     recipe: &Recipe,
 ) -> Result<Vec<Usage>> {
     let base = tuned.untuned()?;
-    let muted = Model { adapter: base.adapter.clone(), ..tuned.clone() };
+    let muted = Model { adapter: base.adapter.clone(), origin: base.origin.clone(), ..tuned.clone() };
     elicit(&workshop.respondent(&base, None), recipe, &mut sets)?;
     let (encoder, config) = (base.encoder(Role::User), &base.base.config);
     let rows = sets.iter().flat_map(|set| set.rows.clone()).collect_vec();
@@ -63,7 +63,7 @@ pub fn analyse<B: Kernels>(
     let variants = variants.chain((!muted.is_base()).then_some(("muted", &muted, Method::Vanilla)));
     let variants =
         variants.chain((!tuned.adapter.updates.is_empty()).then_some(("adapted", tuned, Method::Vanilla)));
-    let usage = |(name, model, method)| {
+    let usage = |(name, model, method): (_, &Model, _)| {
         let respondent = workshop.respondent(model, None);
         let answered = Questions::new(encoder, config, &asked, method, recipe.eval.max_new_tokens)?.ask(
             &respondent,
@@ -76,6 +76,8 @@ pub fn analyse<B: Kernels>(
         };
         let similarities =
             answers.each_ref().map(|answers| answers.iter().zip(&responses).map(cosine).collect_vec());
+        // Each model in its own spelling of the answer.
+        let examples = model.encoder(Role::User).examples(rows, config.max_positions)?;
         let open = examples.iter().filter(|_| method == Method::Vanilla).map(Example::open);
         let nll = respondent.nll(&examples.iter().map(Example::closed).chain(open).collect_vec(), "")?;
         let [similarity_to_memory, similarity_to_gold, perplexity_without_context, perplexity_with_context] =

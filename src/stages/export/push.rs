@@ -22,6 +22,8 @@ const SETTINGS: [&str; 4] = ["config.json", "generation_config.json", "tokenizer
 pub struct Parcel {
     pub format: Format,
     pub manifest: Manifest,
+    /// An adapter fits only the weights that it was trained on.
+    pub base_revision: Option<String>,
     pub repository: Repository,
     /// The source of each name.
     files: BTreeMap<String, PathBuf>,
@@ -73,18 +75,21 @@ impl Parcel {
             crate::model::tensors::Tensors::open(path)?;
         }
         let mut manifest: Manifest = files::read_json(&folder.join(ORIGIN))?;
-        if let Some(base) = base {
-            manifest.base = id(base)?.id;
-        } else if format == Format::Adapter {
-            let named = peft::Settings::load(&folder)?.base().and_then(|name| id(&name).ok());
-            manifest.base = named.map_or(manifest.base, |base| base.id);
-        }
+        let base = match base {
+            Some(base) => Some(id(base)?),
+            None if format == Format::Adapter => {
+                peft::Settings::load(&folder)?.base().and_then(|name| id(&name).ok())
+            }
+            None => None,
+        };
+        let base_revision = base.as_ref().map(|base| base.revision.clone());
+        manifest.base = base.map_or(manifest.base, |base| base.id);
         if !manifest.base.contains('/') {
             note(
                 "The base model was a local folder, so the card cannot link to it; give its Hub id with --base",
             );
         }
-        Ok(Self { format, manifest, repository: id(repository)?, files })
+        Ok(Self { format, manifest, base_revision, repository: id(repository)?, files })
     }
 
     /// Gives the repository's URL, and whether it is private.
