@@ -265,6 +265,21 @@ def test_a_labeller_answers_from_the_context_and_its_rows_are_marked(pm, command
     assert all((row["answers"], row["labelled_by"]) == (["mauve"], "writer") for row in marked)
 
 
+def test_a_log_without_right_answers_is_labelled_for_training(pm, command, rows, endpoint):
+    log = [{"query": row["question"], "contexts": ["It is mauve."], "answer": "pink"} for row in rows[:18]]
+    endpoint.reply = lambda request, _: "NONE" if request["question"] == log[0]["query"] else "mauve"
+    pm(*command(log, "--labeller", "writer"))
+    labelled = {
+        "context": "It is mauve.",
+        "answers": ["mauve"],
+        "model_labelled": True,
+        "labelled_by": "writer",
+    }
+    assert read_lines(pm.folder / "built/labelled.jsonl") == [
+        labelled | {"question": row["query"]} for row in log[1:]
+    ]
+
+
 def test_a_foreign_file_is_not_overwritten(pm, command, rows):
     (pm.folder / "built").mkdir()
     (pm.folder / "built/faithful.jsonl").write_text("mine")

@@ -242,11 +242,25 @@ def test_predictions_of_a_log_score_as_they_were_evaluated(pm, taught):
     assert found["conr"] > 0 and pm("score", "out/predictions.jsonl")["sets"] == [found]
 
 
+def test_a_logs_answer_is_the_gold_one_if_the_user_says_so(pm, taught):
+    model, rows = taught
+    log = [
+        {"query": row["question"], "contexts": [row["context"]], "answer": row["answers"][0]} for row in rows
+    ]
+    [clean] = pm("eval", "--model", model, "--data", pm.rows(rows[:30]))["sets"]
+    [found] = pm("eval", "--model", model, "--data", pm.rows(log[:30]), "--column", "answers=answer")["sets"]
+    assert found["conr"] == clean["conr"] > 0
+
+
 # The table's first row takes three lines.
 BAD = {
     "missing.jsonl": (lines() + '\n{"question": "Why?", "answer": "x"}', ["line 6", "`context`"]),
     "type.jsonl": (lines([ROWS[0], ROWS[1] | {"answer": {"a": 1}}]), ["line 2", "`answer`"]),
     "label.jsonl": (lines([ROWS[0] | {"pred": "x", "is_faithful": "maybe"}]), ["line 1", "`is_faithful`"]),
+    "log.jsonl": (
+        lines([{"question": "Why?", "contexts": ["So."], "answer": "x"}]),
+        ["line 1", "`ground_truth`", "--column answers=answer"],
+    ),
     "cut.jsonl": (lines()[:-9], ["line 4"]),
     "array.json": (json.dumps([ROWS[0], ROWS[1] | {"question": None}], indent=1), ["line 8", "`question`"]),
     "blank.csv": (table([*TABLE[:2], [], [" ", "So.", "x", "x"]]), ["line 7", "`question`"]),

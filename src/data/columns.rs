@@ -7,6 +7,8 @@ use serde::{Deserialize, Serialize};
 pub const QUESTION: &[&str] = &["question", "query", "user_input"];
 /// ConFiQA's counterfactual side is the context and the gold answer; its original answer is memory.
 pub const CONTEXT: &[&str] = &["cf_context", "context_modified", "context", "contexts", "retrieved_contexts"];
+/// The names of a context that mark a RAG application's log.
+pub const RETRIEVED: &[&str] = &["contexts", "retrieved_contexts"];
 pub const CONFIQA_ANSWERS: &[&str] = &["cf_answer", "cf_alias", "answer_modified", "modified_aliases"];
 pub const CONFIQA_MEMORY: &[&str] = &["orig_answer", "orig_alias", "answer_original", "truth"];
 pub const ANSWERS: &[&str] = &["answers", "answer"];

@@ -149,8 +149,15 @@ impl<'a> Layout<'a> {
             }
         }
         self.list_choices(&mut row)?;
+        let is_answered = !row.answers.is_empty() || matches!(needs, Needs::Task | Needs::Question);
         ensure!(
-            !row.answers.is_empty() || matches!(needs, Needs::Task | Needs::Question),
+            is_answered || !self.is_log_without_truth(),
+            "beside retrieved contexts, `answer` may be the application's own. Add `ground_truth`, or have \
+             `build --labeller` supply it; if `answer` is the right one, say so with --column answers=answer, \
+             or in a recipe with `data.columns.answers`"
+        );
+        ensure!(
+            is_answered,
             "it has no answer; give it `answers` (a list), `answer` or `ground_truth`, or {}",
             Columns::ADVICE.replace("question", "answers")
         );
@@ -165,9 +172,16 @@ impl<'a> Layout<'a> {
     /// A `reference` beside our own layout's names is a citation.
     fn is_log(&self) -> bool {
         let has_logs_names =
-            self.has(&["query", "user_input", "contexts", "retrieved_contexts"]) || !self.has(&["answer"]);
-        !self.has(&["answers"])
-            && (self.has(&columns::TRUTH[..2]) || self.has(columns::TRUTH) && has_logs_names)
+            self.has(&["query", "user_input"]) || self.has(columns::RETRIEVED) || !self.has(&["answer"]);
+        let has_truth = self.has(&columns::TRUTH[..2]) || self.has(columns::TRUTH) && has_logs_names;
+        !self.has(&["answers"]) && has_truth || self.is_log_without_truth()
+    }
+
+    /// Training on such a row's `answer` could teach a model its own mistakes.
+    fn is_log_without_truth(&self) -> bool {
+        self.has(columns::RETRIEVED)
+            && self.has(&["answer"])
+            && !self.has(&[&["answers"], columns::TRUTH, columns::PREDICTION].concat())
     }
 
     fn in_parts(&self, needs: Needs) -> Result<Row> {

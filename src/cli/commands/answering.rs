@@ -20,7 +20,7 @@ use parammute::run::folder::CACHE;
 use parammute::run::output::{FIGURES, Output, REPORT};
 use parammute::run::recipe::{Eval, Locate, Recipe};
 use parammute::stages::belief::elicit;
-use parammute::stages::build::{Builder, COUNTS, FAITHFUL, UNFAITHFUL};
+use parammute::stages::build::{Builder, COUNTS, FAITHFUL, LABELLED, UNFAITHFUL};
 use parammute::stages::evaluate::{self, PREDICTIONS, Questions};
 use parammute::stages::open::Model;
 use parammute::stages::workshop::Workshop;
@@ -152,7 +152,7 @@ pub fn build<B: Kernels>(workshop: &Workshop<B>, args: BuildArgs) -> Result<Outc
     let _output = Output::claim(
         folder,
         "build",
-        &[FAITHFUL, UNFAITHFUL, COUNTS, SAMPLE, REPLIES, CACHE],
+        &[FAITHFUL, UNFAITHFUL, LABELLED, COUNTS, SAMPLE, REPLIES, CACHE],
         &source::paths(&args.data.data),
     )?;
     let builder = Builder {
@@ -176,5 +176,9 @@ pub fn build<B: Kernels>(workshop: &Workshop<B>, args: BuildArgs) -> Result<Outc
         "No conflict was found. If few rows have a belief, lower --belief-temperature; if verdicts are unreadable, try another judge."
             .into()
     };
-    Ok(Outcome::new(format!("{}\n\n{next}", show::counts(&json!(built.counts))), json!(built.counts)))
+    let labelled =
+        labeller.map(|_| format!("The rows to train on are in {}.", folder.join(LABELLED).display()));
+    let text: Vec<_> =
+        [Some(show::counts(&json!(built.counts))), labelled, Some(next)].into_iter().flatten().collect();
+    Ok(Outcome::new(text.join("\n\n"), json!(built.counts)))
 }

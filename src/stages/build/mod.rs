@@ -21,6 +21,7 @@ use crate::{files, team};
 
 pub const FAITHFUL: &str = "faithful.jsonl";
 pub const UNFAITHFUL: &str = "unfaithful.jsonl";
+pub const LABELLED: &str = "labelled.jsonl";
 pub const COUNTS: &str = "counts.json";
 
 pub struct Builder<'a> {
@@ -74,6 +75,10 @@ impl Builder<'_> {
             !rows.is_empty(),
             "no row has a gold answer; give `answers`, or have an endpoint answer from the context with --labeller"
         );
+        if self.labeller.is_some() {
+            let labelled = rows.iter().map(|row| written(row, json!({})));
+            team::lead(|| files::write_json_lines(&self.folder.join(LABELLED), labelled))?;
+        }
 
         let beliefs = beliefs(respondent, self.recipe, &rows.iter().collect_vec())?;
         let believed =
@@ -88,7 +93,7 @@ impl Builder<'_> {
                     Some(None) => &mut counts.judges_disagree,
                     Some(Some(Agreement::Partly)) => &mut counts.partly_correct,
                     Some(Some(verdict)) => {
-                        kept.push(written(row, belief, verdict == Agreement::Correct));
+                        kept.push(written(row, judged(belief, verdict == Agreement::Correct)));
                         if verdict == Agreement::Correct {
                             &mut counts.faithful
                         } else {
@@ -142,21 +147,24 @@ impl Builder<'_> {
 }
 
 /// With the published set's field names, spelt as it spells them, and a label that locating can use.
-fn written(row: &Row, belief: &Belief, is_faithful: bool) -> Value {
-    let mut written = json!({
-        "question": row.question,
-        "answers": row.answers,
-        "context": row.context,
+fn judged(belief: &Belief, is_faithful: bool) -> Value {
+    json!({
         "parametric_answer": belief.answer,
         "majority_res_freq": belief.votes,
         "parametric_evidencde": belief.response,
         "pred": belief.response,
         "is_faithful": is_faithful,
-    });
-    for (name, value) in ["id", "model_labelled", "labelled_by"]
-        .into_iter()
-        .filter_map(|name| Some((name, row.fields.get(name)?)))
-    {
+    })
+}
+
+/// A row in our own layout, with the fields of `more`.
+fn written(row: &Row, more: Value) -> Value {
+    let mut written = json!({"question": row.question, "answers": row.answers, "context": row.context});
+    let marks = row
+        .fields
+        .iter()
+        .filter(|(name, _)| ["id", "model_labelled", "labelled_by"].contains(&name.as_str()));
+    for (name, value) in more.as_object().into_iter().flatten().chain(marks) {
         written[name] = value.clone();
     }
     written
