@@ -1,4 +1,4 @@
-// Stands in for libcuda: an H100 that keeps count of its memory, and computes nothing.
+// Stands in for libcuda and libcublas: an H100 that keeps count of its memory, and computes nothing.
 // With it, every kernel is really compiled by NVRTC, and every launch is checked against the card's limits.
 #include <stdio.h>
 #include <stdlib.h>
@@ -11,15 +11,18 @@
 IGNORED(cuInit) IGNORED(cuCtxSetCurrent) IGNORED(cuDevicePrimaryCtxRelease_v2) IGNORED(cuFuncSetAttribute)
 IGNORED(cuEventRecord) IGNORED(cuEventSynchronize) IGNORED(cuEventDestroy_v2) IGNORED(cuStreamWaitEvent)
 IGNORED(cuMemcpyHtoDAsync_v2)
-HANDLE(cuCtxGetCurrent) HANDLE(cuDevicePrimaryCtxRetain) HANDLE(cuStreamCreate) HANDLE(cuEventCreate)
-HANDLE(cuModuleGetFunction)
+HANDLE(cuCtxGetCurrent) HANDLE(cuDevicePrimaryCtxRetain) HANDLE(cuEventCreate)
+HANDLE(cuModuleGetFunction) HANDLE(cublasCreate_v2) IGNORED(cublasSetMathMode)
 
 static size_t used, peak, launches, modules, reads, allocations, sizes[1 << 20];
+static size_t streams, kernels_stream, products_stream;
 
 static size_t gibibytes(const char *name) { return (getenv(name) ? atof(getenv(name)) : 80) * (1 << 30); }
 
 // NVRTC asks for the driver's private tables, and does without them.
 int cuGetExportTable() { return 801; }
+int cuStreamCreate(size_t *stream) { *stream = 0xabc0 + 16 * streams++; return 0; }
+int cublasSetStream_v2(void *handle, size_t stream) { products_stream = stream; return 0; }
 int cuDeviceGetCount(int *count) { *count = 1; return 0; }
 int cuDeviceGet(int *device) { *device = 0; return 0; }
 int cuDeviceGetName(char *name) { strcpy(name, "Idle H100"); return 0; }
@@ -57,9 +60,17 @@ int cuMemFree_v2(size_t address) { used -= sizes[address >> 40]; return 0; }
 int cuMemAllocAsync(size_t *address, size_t bytes) { return cuMemAlloc_v2(address, bytes); }
 int cuMemFreeAsync(size_t address) { return cuMemFree_v2(address); }
 
-int cuLaunchKernel(void *kernel, unsigned x, unsigned y, unsigned z, unsigned a, unsigned b, unsigned c, unsigned shared) {
+int cuLaunchKernel(void *kernel, unsigned x, unsigned y, unsigned z, unsigned a, unsigned b, unsigned c, unsigned shared,
+                   size_t stream) {
     launches++;
+    kernels_stream = stream;
     return !x || y > 65535 || z > 65535 || a * b * c > 1024 || shared > SHARED_MEMORY;
+}
+
+// On another stream than the kernels, a product would race with them.
+int cublasGemmEx() {
+    launches++;
+    return products_stream == kernels_stream ? 0 : 7;
 }
 
 __attribute__((destructor)) static void report(void) {

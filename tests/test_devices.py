@@ -170,6 +170,7 @@ def idle_env(tmp_path_factory):
     need(shutil.which("cc") and (cuda / "include/crt").exists(), "cc, and NVRTC and its headers from pip")
     build = ["cc", "-shared", "-fPIC", "-Wl,-z,nodelete", "-o", folder / "libcuda.so.1"]
     subprocess.run([*build, tiny.ROOT / "tests/idle_driver.c"], check=True)
+    (folder / "libcublas.so").symlink_to("libcuda.so.1")
     return {"CUDA_PATH": str(cuda), "LD_LIBRARY_PATH": f"{folder}:{cuda}/lib", "XDG_CACHE_HOME": str(folder)}
 
 

@@ -213,7 +213,9 @@ impl<B: Kernels> Case<'_, B> {
     }
 
     fn attend(&mut self) {
-        let (key_value, group, half) = (self.count(1..3), self.count(1..5), self.size(1..8, 8..42));
+        let (key_value, group) = (self.count(1..3), self.count(1..5));
+        // Those of real models, which have kernels of their own on tensor cores, or else any.
+        let half = [32, 64, 40, self.count(1..8), 48, self.count(8..42)][self.index % 6];
         let window = if self.index % 3 == 2 { self.count(1..50) } else { usize::MAX };
         let heads = Heads { query: key_value * group, key_value, size: 2 * half, window };
         let (spans, tokens) =

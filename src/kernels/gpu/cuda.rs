@@ -31,12 +31,13 @@ pub fn open(precision: Precision, turn: usize) -> Result<Engine<Cuda>> {
         cubecl::cuda::install::cuda_path().is_some_and(|path| path.join("include/cuda_runtime.h").exists());
     ensure!(
         // SAFETY: as above.
-        has_headers && unsafe { cudarc::nvrtc::sys::is_culib_present() },
-        "kernels are compiled on first use, which needs the CUDA toolkit; install it, set CUDA_PATH to its folder \
-         and add the folder of its libnvrtc to LD_LIBRARY_PATH, or use --device cpu"
+        has_headers
+            && unsafe { cudarc::nvrtc::sys::is_culib_present() && cudarc::cublas::sys::is_culib_present() },
+        "the CUDA toolkit is missing, which compiles the kernels and has cuBLAS; install it, set CUDA_PATH to its folder \
+         and add the folder of its libnvrtc and libcublas to LD_LIBRARY_PATH, or use --device cpu"
     );
     let (major, minor) = card.compute_capability().map_err(failed)?;
-    cache_kernels(&format!("sm{major}{minor}"))?;
+    configure(&format!("sm{major}{minor}"))?;
     let memory = ByteSize(card.total_mem().map_err(failed)? as u64);
     Ok(Engine {
         device: CudaDevice { index },
@@ -44,14 +45,14 @@ pub fn open(precision: Precision, turn: usize) -> Result<Engine<Cuda>> {
         precision,
         operand: if precision == Precision::Bf16 && major >= 8 { DType::BF16 } else { DType::F32 },
         memory,
-        pass_tokens: 8192,
+        pass_tokens: std::env::var("PASS").map_or(8192, |x| x.parse().unwrap()),
         cache: ByteSize(memory.0 / 8),
         maps_weights: false,
     })
 }
 
 /// CubeCL knows a cached kernel by its name alone, so each program and kind of card gets a folder.
-fn cache_kernels(architecture: &str) -> Result<()> {
+fn configure(architecture: &str) -> Result<()> {
     let program = files::fingerprint(&[std::env::current_exe().context("cannot find this program")?])?;
     let folder =
         dirs::cache_dir().map(|cache| cache.join(format!("parammute/kernels/{architecture}-{program}")));
@@ -61,6 +62,8 @@ fn cache_kernels(architecture: &str) -> Result<()> {
     let mut config = CubeClRuntimeConfig::from_current_dir().override_from_env();
     config.compilation.cache =
         folder.filter(|folder| files::check_writable(folder).is_ok()).map(CacheConfig::File);
+    // cuBLAS must be on the same stream as every kernel.
+    config.streaming.max_streams = 1;
     CubeClRuntimeConfig::storage().lock().get_or_insert(config.into());
     Ok(())
 }

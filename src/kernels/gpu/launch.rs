@@ -23,9 +23,9 @@ pub fn units<R: CubeRuntime>(on: &CubeTensor<R>, count: usize) -> CubeCount {
     cubecl::calculate_cube_count_elemwise(&on.client, count, cube())
 }
 
-/// The widest vector that divides `width`.
-pub fn lanes(width: usize) -> usize {
-    1 << width.trailing_zeros().min(2)
+/// The widest vector of up to 16 bytes that divides `width`.
+pub fn lanes(width: usize, dtype: DType) -> usize {
+    (1 << width.trailing_zeros()).min(16 / dtype.size())
 }
 
 pub fn dims<R: CubeRuntime>(matrix: &CubeTensor<R>) -> [usize; 2] {

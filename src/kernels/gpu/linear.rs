@@ -6,7 +6,7 @@ use burn_cubecl::{BoolElement, CubeRuntime, tensor::CubeTensor};
 use cubecl::prelude::*;
 
 use super::launch::{array, cube, dims, empty, lanes, units, wide};
-use super::product::{product, transposed};
+use super::product::{Products, transposed};
 use super::{Gpu, matrix, raw};
 use crate::kernels::{Linear, Lora, LoraTrace};
 
@@ -14,9 +14,8 @@ type Matrix<R, T> = crate::kernels::Matrix<Gpu<R, T>>;
 type Factors<R, T> = [Matrix<R, T>; 2];
 type Trace<R, T> = LoraTrace<Gpu<R, T>>;
 
-/// What becomes of a matrix `x`: `(x + update) ⊙ gain + bias + residual`.
+/// What becomes of a matrix `x`: `x ⊙ gain + bias + residual`.
 struct Finish<R: CubeRuntime> {
-    update: Option<CubeTensor<R>>,
     gain: Option<CubeTensor<R>>,
     bias: Option<CubeTensor<R>>,
     residual: Option<CubeTensor<R>>,
@@ -25,7 +24,6 @@ struct Finish<R: CubeRuntime> {
 #[cube(launch)]
 fn finish<I: Float, O: Float, N: Size>(
     x: &Array<Vector<I, N>>,
-    update: ComptimeOption<Array<Vector<I, N>>>,
     gain: ComptimeOption<Array<Vector<f32, N>>>,
     bias: ComptimeOption<Array<Vector<f32, N>>>,
     residual: ComptimeOption<Array<Vector<f32, N>>>,
@@ -36,10 +34,6 @@ fn finish<I: Float, O: Float, N: Size>(
     let at = ABSOLUTE_POS;
     if at < y.len() {
         let mut sum = wide(x[at]);
-        #[comptime]
-        if let ComptimeOption::Some(update) = update {
-            sum += wide(update[at]);
-        }
         #[comptime]
         if let ComptimeOption::Some(gain) = gain {
             sum *= gain[at % width];
@@ -57,23 +51,22 @@ fn finish<I: Float, O: Float, N: Size>(
 }
 
 impl<R: CubeRuntime> Finish<R> {
-    const NONE: Self = Self { update: None, gain: None, bias: None, residual: None };
+    const NONE: Self = Self { gain: None, bias: None, residual: None };
 
     fn apply(self, x: CubeTensor<R>, dtype: DType) -> CubeTensor<R> {
-        let terms = [self.update, self.gain, self.bias, self.residual];
+        let terms = [self.gain, self.bias, self.residual];
         if x.dtype == dtype && terms.iter().all(Option::is_none) {
             return x;
         }
         let ([rows, width], y) = (dims(&x), empty(&x, dims(&x), dtype));
-        let (lanes, [update, gain, bias, residual]) =
-            (lanes(width), terms.map(|term| term.as_ref().map(array)));
+        let (lanes, [gain, bias, residual]) =
+            (lanes(width, DType::F32), terms.map(|term| term.as_ref().map(array)));
         finish::launch(
             &x.client,
             units(&x, rows * width / lanes),
             cube(),
             lanes,
             array(&x),
-            update.into(),
             gain.into(),
             bias.into(),
             residual.into(),
@@ -144,30 +137,31 @@ fn moved<R: CubeRuntime>(
 
 /// The trace holds the factors as they were multiplied: A in the operand type, and B on its
 /// diagonal with the scale.
-pub fn forward<R: CubeRuntime, T: BoolElement>(
+pub fn forward<R: Products, T: BoolElement>(
     x: Matrix<R, T>,
     linear: &Linear<Gpu<R, T>>,
     lora: Option<Lora<Gpu<R, T>>>,
     residual: Option<Matrix<R, T>>,
     dtype: DType,
 ) -> (Matrix<R, T>, Option<Trace<R, T>>) {
-    let x = raw(x);
+    let (x, weight) = (raw(x), transposed(&raw(linear.weights[0].clone())));
+    // The residual stream has its own pass over memory, so products need not be written in its type.
+    let written = if residual.is_some() { x.dtype } else { dtype };
     let with_lora = |Lora { a, b, scale }| {
         let (a, b) =
             (Finish::NONE.apply(raw(a), x.dtype), moved(raw(b), &linear.widths, scale, false, x.dtype));
-        let low = product(&x, &transposed(&a), x.dtype);
+        let low = R::product(&x, &transposed(&a), x.dtype);
         (
-            product(&low, &b, dtype),
-            LoraTrace { lora: Lora { a: matrix(a), b: matrix(b), scale }, low: matrix(low) },
+            R::add_product(R::product(&low, &b, written), &x, &weight),
+            Some(LoraTrace { lora: Lora { a: matrix(a), b: matrix(b), scale }, low: matrix(low) }),
         )
     };
-    let (update, trace) = lora.map(with_lora).unzip();
+    let (y, trace) = lora.map_or_else(|| (R::product(&x, &weight, written), None), with_lora);
     let [gain, bias] = [&linear.gain, &linear.bias].map(|vector| vector.clone().map(raw));
-    let y = product(&x, &transposed(&raw(linear.weights[0].clone())), dtype);
-    (matrix(Finish { update, gain, bias, residual: residual.map(raw) }.apply(y, dtype)), trace)
+    (matrix(Finish { gain, bias, residual: residual.map(raw) }.apply(y, dtype)), trace)
 }
 
-pub fn backward<R: CubeRuntime, T: BoolElement>(
+pub fn backward<R: Products, T: BoolElement>(
     linear: &Linear<Gpu<R, T>>,
     LoraTrace { lora, low }: LoraTrace<Gpu<R, T>>,
     x: Matrix<R, T>,
@@ -176,12 +170,11 @@ pub fn backward<R: CubeRuntime, T: BoolElement>(
 ) -> (Option<Matrix<R, T>>, Factors<R, T>) {
     let [x, low, a, b] = [x, low, lora.a, lora.b].map(raw);
     let dy = Finish { gain: linear.gain.clone().map(raw), ..Finish::NONE }.apply(raw(dy), x.dtype);
-    let dlow = product(&dy, &transposed(&b), x.dtype);
-    let da = product(&transposed(&dlow), &x, DType::F32);
-    let db = moved(product(&transposed(&low), &dy, DType::F32), &linear.widths, lora.scale, true, DType::F32);
-    let dx = want_dx.then(|| {
-        let frozen = product(&dy, &raw(linear.weights[0].clone()), x.dtype);
-        Finish { update: Some(product(&dlow, &a, x.dtype)), ..Finish::NONE }.apply(frozen, x.dtype)
-    });
+    let dlow = R::product(&dy, &transposed(&b), x.dtype);
+    let db = R::product(&transposed(&low), &dy, DType::F32);
+    let db = moved(db, &linear.widths, lora.scale, true, DType::F32);
+    let da = R::product(&transposed(&dlow), &x, DType::F32);
+    let weight = raw(linear.weights[0].clone());
+    let dx = want_dx.then(|| R::add_product(R::product(&dlow, &a, x.dtype), &dy, &weight));
     (dx.map(matrix), [da, db].map(matrix))
 }

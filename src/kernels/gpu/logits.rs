@@ -6,7 +6,7 @@ use burn_cubecl::{BoolElement, CubeRuntime, tensor::CubeTensor};
 use cubecl::prelude::*;
 
 use super::launch::{Join, UNITS, across, array, cube, cubes, dims, download, empty, upload};
-use super::product::{product, transposed};
+use super::product::{Products, transposed};
 use super::{Gpu, matrix, raw};
 
 type Matrix<R, T> = crate::kernels::Matrix<Gpu<R, T>>;
@@ -50,7 +50,7 @@ fn nll_rows<E: Float>(
     }
 }
 
-pub fn nll<R: CubeRuntime, T: BoolElement>(
+pub fn nll<R: Products, T: BoolElement>(
     x: Matrix<R, T>,
     head: &Matrix<R, T>,
     targets: &[u32],
@@ -59,7 +59,7 @@ pub fn nll<R: CubeRuntime, T: BoolElement>(
     let (width, head) = (head.dims()[0], raw(head.clone()));
     let rows = (CHUNK / width).max(1);
     let chunk = |(x, targets): (Matrix<R, T>, &[u32])| {
-        let logits = product(&raw(x), &transposed(&head), DType::F32);
+        let logits = R::product(&raw(x), &transposed(&head), DType::F32);
         let (nll, dlogits) =
             (empty(&head, [targets.len(), 1], DType::F32), empty(&head, dims(&logits), head.dtype));
         let (grid, targets) = (cubes(&head, targets.len()), upload::<R>(targets.into(), &head.device));
@@ -74,7 +74,7 @@ pub fn nll<R: CubeRuntime, T: BoolElement>(
             width,
             head.dtype.into(),
         );
-        (matrix(nll), want_slope.then(|| matrix(product(&dlogits, &head, DType::F32))))
+        (matrix(nll), want_slope.then(|| matrix(R::product(&dlogits, &head, DType::F32))))
     };
     let (nll, slopes): (Vec<_>, Vec<_>) =
         x.split(rows, 0).into_iter().zip(targets.chunks(rows)).map(chunk).unzip();

@@ -5,14 +5,14 @@
 mod adamw;
 mod attention;
 #[cfg(feature = "cuda")]
+mod cublas;
+#[cfg(feature = "cuda")]
 pub mod cuda;
 mod launch;
 mod linear;
 mod logits;
-mod plan;
 mod product;
 mod rowwise;
-mod tile;
 #[cfg(feature = "wgpu")]
 pub mod wgpu;
 
@@ -37,8 +37,8 @@ fn matrix<R: CubeRuntime, T: BoolElement>(raw: CubeTensor<R>) -> Matrix<Gpu<R, T
     Tensor::from_primitive(TensorPrimitive::Float(raw))
 }
 
-impl<R: CubeRuntime, T: BoolElement> Kernels for Gpu<R, T> {
-    type Spans = plan::Plan<R>;
+impl<R: product::Products, T: BoolElement> Kernels for Gpu<R, T> {
+    type Spans = attention::Plan<R>;
 
     /// One stack in the operand type, in memory of exactly its size.
     fn frozen(weights: Vec<Matrix<Cpu>>, engine: &Engine<Self>) -> Vec<Matrix<Self>> {
@@ -52,7 +52,7 @@ impl<R: CubeRuntime, T: BoolElement> Kernels for Gpu<R, T> {
     }
 
     fn spans(spans: &[Span], heads: Heads, engine: &Engine<Self>) -> Self::Spans {
-        plan::Plan::new(spans, heads, engine.operand, &engine.device)
+        attention::Plan::new(spans, heads, engine.operand, &engine.device)
     }
 
     fn norm(x: Matrix<Self>, weight: &Vector<Self>, epsilon: f32, dtype: DType) -> Matrix<Self> {

@@ -46,7 +46,7 @@ pub fn norm<R: CubeRuntime>(
     dtype: DType,
 ) -> CubeTensor<R> {
     let ([rows, width], y) = (dims(&x), empty(&x, dims(&x), dtype));
-    let lanes = lanes(width);
+    let lanes = lanes(width, DType::F32);
     norm_rows::launch(
         &x.client,
         cubes(&x, rows),
@@ -95,7 +95,7 @@ pub fn norm_backward<R: CubeRuntime>(
     dy: CubeTensor<R>,
 ) -> CubeTensor<R> {
     let ([rows, width], dx) = (dims(&x), empty(&x, dims(&x), DType::F32));
-    let lanes = lanes(width);
+    let lanes = lanes(width, DType::F32);
     norm_rows_backward::launch(
         &x.client,
         cubes(&x, rows),
@@ -159,7 +159,7 @@ pub fn norm_heads<R: CubeRuntime>(
     dy: Option<CubeTensor<R>>,
 ) -> CubeTensor<R> {
     let (y, lanes, given) =
-        (empty(&x, dims(&x), x.dtype), lanes(heads.size), array(dy.as_ref().unwrap_or(&x)));
+        (empty(&x, dims(&x), x.dtype), lanes(heads.size, x.dtype), array(dy.as_ref().unwrap_or(&x)));
     let (grid, sizes) =
         (units(&x, x.meta.num_elements() / heads.size), (heads.query, heads.key_value, heads.size / lanes));
     norm_each_head::launch(
@@ -209,7 +209,7 @@ pub fn rotate<R: CubeRuntime>(
     cos: CubeTensor<R>,
     sin: CubeTensor<R>,
 ) -> CubeTensor<R> {
-    let ([rows, width], y, lanes) = (dims(&x), empty(&x, dims(&x), x.dtype), lanes(heads.size / 2));
+    let ([rows, width], y, lanes) = (dims(&x), empty(&x, dims(&x), x.dtype), lanes(heads.size / 2, x.dtype));
     let [width, turned, half] =
         [width, heads.query_width() + heads.key_width(), heads.size / 2].map(|size| size / lanes);
     rotate_rows::launch(
@@ -246,7 +246,7 @@ fn store_rows<E: Float, N: Size>(
 
 pub fn store<R: CubeRuntime>(cache: CubeTensor<R>, first: usize, qkv: CubeTensor<R>) -> CubeTensor<R> {
     let ([rows, width], stored, cache) = (dims(&qkv), dims(&cache)[1], own(cache));
-    let lanes = lanes(width | stored);
+    let lanes = lanes(width | stored, qkv.dtype);
     store_rows::launch(
         &qkv.client,
         units(&qkv, rows * stored / lanes),
@@ -284,7 +284,7 @@ fn gate_rows<E: Float, N: Size>(
 
 pub fn gate<R: CubeRuntime>(x: CubeTensor<R>) -> CubeTensor<R> {
     let (rows, width) = (dims(&x)[0], dims(&x)[1] / 2);
-    let (y, lanes) = (empty(&x, [rows, width], x.dtype), lanes(width));
+    let (y, lanes) = (empty(&x, [rows, width], x.dtype), lanes(width, x.dtype));
     gate_rows::launch(
         &x.client,
         units(&x, rows * width / lanes),
@@ -318,7 +318,7 @@ fn gate_rows_backward<E: Float, N: Size>(
 
 pub fn gate_backward<R: CubeRuntime>(x: CubeTensor<R>, dy: CubeTensor<R>) -> CubeTensor<R> {
     let ([rows, width], dx) = (dims(&dy), empty(&x, dims(&x), x.dtype));
-    let lanes = lanes(width);
+    let lanes = lanes(width, x.dtype);
     gate_rows_backward::launch(
         &x.client,
         units(&x, rows * width / lanes),
