@@ -66,6 +66,7 @@ def cuda_environment(work: Path) -> dict[str, str]:
         "lib*/libnvrtc.so*": "nvidia-cuda-nvrtc",
         "include/cuda_runtime.h": "nvidia-cuda-runtime",
         "include/crt/mma.h": "nvidia-cuda-crt",
+        "include/**/cuda/barrier": "nvidia-cuda-cccl",
     }
     choices = [[toolkit] for toolkit in toolkits]
     choices += [[folder for folder in packages if (folder.name == "cu13") == new] for new in [True, False]]
@@ -87,7 +88,8 @@ def cuda_environment(work: Path) -> dict[str, str]:
         for headers in (folder / "include" for folder in folders if (folder / "include").exists()):
             shutil.copytree(headers, root / "include", dirs_exist_ok=True)
     libraries = {str(file.parent) for folder in folders for file in folder.glob("lib*/libnvrtc.so*")}
-    paths = filter(None, [os.environ.get("LD_LIBRARY_PATH"), *sorted(libraries)])
+    cublas = [str(file.parent) for folder in packages for file in folder.glob("lib/libcublas.so*")]
+    paths = filter(None, [os.environ.get("LD_LIBRARY_PATH"), *sorted(libraries), *cublas])
     return {"CUDA_PATH": str(root), "LD_LIBRARY_PATH": ":".join(paths)}
 
 
@@ -175,7 +177,7 @@ class Bench:
         return Training(self.model(shape), self.rows(load.passages), load.muted, load.batch, STEPS)
 
     def check(self, precision: str) -> Figures:
-        result, _ = self.ours([BINARY, "check", "--json", "--cases", 2], "--precision", precision)
+        result, _ = self.ours([BINARY, "check", "--json", "--cases", 6], "--precision", precision)
         return result | {"kernels right": len(result["kernels"])}
 
     def trained(self, job: Training, *options: str, device: str | None = None) -> Figures:

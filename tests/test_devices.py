@@ -1,8 +1,9 @@
-"""The GPU back ends: against the CPU where something computes, and on the idle driver for CUDA."""
+"""The GPU back ends: against the CPU where something computes, and for CUDA on the stand-ins in cuda/."""
 
 import json
 import os
 import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -76,8 +77,8 @@ def on_both(pm, device, command, model, rows, settings):
     return runs
 
 
-def assert_kernels_hold(pm, device, precision):
-    kernels = pm("check", "--device", device, "--cases", 2, precision=precision)["kernels"]
+def assert_kernels_hold(pm, device, precision, cases=2):
+    kernels = pm("check", "--device", device, "--cases", cases, precision=precision)["kernels"]
     assert {"attention, backward", "NLL, backward", "AdamW"} <= {each["kernel"] for each in kernels}
     assert [each for each in kernels if not each["error"] <= each["tolerance"]] == []
 
@@ -169,7 +170,7 @@ def idle_env(tmp_path_factory):
     cuda, folder = Path(sysconfig.get_path("purelib")) / "nvidia/cu13", tmp_path_factory.mktemp("idle")
     need(shutil.which("cc") and (cuda / "include/crt").exists(), "cc, and NVRTC and its headers from pip")
     build = ["cc", "-shared", "-fPIC", "-Wl,-z,nodelete", "-o", folder / "libcuda.so.1"]
-    subprocess.run([*build, tiny.ROOT / "tests/idle_driver.c"], check=True)
+    subprocess.run([*build, tiny.ROOT / "tests/cuda/idle.c"], check=True)
     (folder / "libcublas.so").symlink_to("libcuda.so.1")
     return {"CUDA_PATH": str(cuda), "LD_LIBRARY_PATH": f"{folder}:{cuda}/lib", "XDG_CACHE_HOME": str(folder)}
 
@@ -185,6 +186,19 @@ def idle(pm, idle_env):
         return Counts(*map(int, re.findall(r"\d+", pm.stderr.split("idle driver:")[1])))
 
     return run
+
+
+def test_cudas_kernels_match_their_definitions_on_the_emulator(pm, idle_env, tmp_path):
+    sources, idle = tiny.ROOT / "tests/cuda", Path(idle_env["XDG_CACHE_HOME"]) / "libcuda.so.1"
+    build = ["cc", "-O3", "-shared", "-fPIC", "-Wl,-z,nodelete,--no-as-needed", sources / "emulator.c", idle]
+    subprocess.run([*build, "-o", tmp_path / "libcuda.so"], check=True)
+    for name in ["libcublas.so", "libnvrtc.so"]:
+        (tmp_path / name).symlink_to("libcuda.so")
+    pm.env = idle_env | dict.fromkeys(
+        ["LD_LIBRARY_PATH", "XDG_CACHE_HOME", "EMULATOR_KERNELS"], str(tmp_path)
+    )
+    pm.env["EMULATOR_COMPILER"] = shlex.join([sys.executable, "-S", str(sources / "compile.py")])
+    assert_kernels_hold(pm, "cuda", "bf16", cases=3)
 
 
 def test_cuda_trains_and_keeps_its_kernels_on_disk(pm, idle, model):

@@ -93,7 +93,7 @@ pub enum Command {
     /// Hold the device's kernels against their definitions
     Check {
         /// How many random cases each kernel gets
-        #[arg(long, value_name = "N", default_value_t = 4, value_parser = count(10_000))]
+        #[arg(long, value_name = "N", default_value_t = 6, value_parser = count(10_000))]
         cases: usize,
     },
 }

@@ -25,6 +25,8 @@ pub struct Engine<B: Backend> {
     pub memory: ByteSize,
     /// How many tokens make a pass through a model efficient. More only take memory.
     pub pass_tokens: usize,
+    /// A narrow model takes more tokens, to have this many values in its residual stream.
+    pub pass_values: usize,
     /// The size of the KV cache.
     pub cache: ByteSize,
     /// Whether weights are read where they lie in their files, or copied in the operand type.
@@ -32,6 +34,11 @@ pub struct Engine<B: Backend> {
 }
 
 impl<B: Backend> Engine<B> {
+    /// The tokens of a pass through a model of this width.
+    pub fn pass_tokens(&self, width: usize) -> usize {
+        self.pass_tokens.max(self.pass_values / width)
+    }
+
     /// This engine as if its device had no more than `memory`.
     pub fn within(self, memory: ByteSize) -> Self {
         Self { memory: self.memory.min(memory), cache: self.cache.min(ByteSize(memory.0 / 8)), ..self }

@@ -126,6 +126,10 @@ impl<B: Kernels> Decoder<B> {
         decoder
     }
 
+    pub fn pass_tokens(&self) -> usize {
+        self.engine.pass_tokens(self.config.hidden)
+    }
+
     pub fn cache(&self, slots: usize) -> Cache<B> {
         let empty = || {
             Tensor::empty(

@@ -101,8 +101,8 @@ fn final_states<B: Kernels>(
     cache: &mut Cache<B>,
 ) -> Var<B> {
     let (mut read, mut states) = (Vec::new(), Vec::new());
-    for start in slots.clone().step_by(decoder.engine.pass_tokens) {
-        let piece = start..slots.end.min(start + decoder.engine.pass_tokens);
+    for start in slots.clone().step_by(decoder.pass_tokens()) {
+        let piece = start..slots.end.min(start + decoder.pass_tokens());
         // A pass needs some output.
         let outputs = wanted
             .iter()

@@ -76,7 +76,7 @@ impl<'a, B: Kernels> Recording<'a, B> {
             batch.output_spans.push(Span { rows: editable, keys });
         }
         let rows = consecutive(batch.output_spans.iter().map(|span| span.rows.len()));
-        let room = rows.iter().map(Range::len).fold(decoder.engine.pass_tokens, usize::max);
+        let room = rows.iter().map(Range::len).fold(decoder.pass_tokens(), usize::max);
         let (mut cache, mut streams) = (decoder.cache(batch.tokens.len() + room), Vec::new());
         let mut hook = |layer, point: Point<B>| match point {
             Point::Heads(qkv) => see(layer, qkv),
@@ -118,7 +118,7 @@ impl<'a, B: Kernels> Recording<'a, B> {
             let mut rows = 0;
             let mut group = Vec::new();
             while let Some(index) = order.next_if(|&index| {
-                group.is_empty() || rows + self.length(&edits[index]) <= self.decoder.engine.pass_tokens
+                group.is_empty() || rows + self.length(&edits[index]) <= self.decoder.pass_tokens()
             }) {
                 rows += self.length(&edits[index]);
                 group.push(index);

@@ -66,7 +66,7 @@ impl<B: Kernels> Responses<B> {
         reading: Reading,
     ) -> impl Iterator<Item = (Vec<usize>, Self)> {
         let prompts = exchanges.iter().map(|each| each.prompt).collect_vec();
-        let budget = decoder.engine.pass_tokens;
+        let budget = decoder.pass_tokens();
         groups(&prompts, |index| exchanges[index].response.len(), budget).into_iter().map(move |group| {
             let responses = Self::new(
                 &group.iter().map(|&index| exchanges[index]).collect_vec(),

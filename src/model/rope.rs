@@ -2,9 +2,10 @@
 
 use anyhow::{Context, Result, bail, ensure};
 use burn::tensor::{Tensor, TensorData, backend::Backend};
+use itertools::Itertools;
 use serde_json::Value;
 
-use crate::kernels::{Heads, Rotation};
+use crate::kernels::{Heads, Rotation, portable::indices};
 
 #[derive(Clone, Debug)]
 pub struct Rope {
@@ -80,13 +81,18 @@ impl Rope {
         self.stretches.iter().any(|&stretch| stretch != 1.0)
     }
 
+    /// A batch's sequences have mostly the same positions, so each is worked out once.
     pub fn rotation<B: Backend>(&self, positions: &[u32], device: &B::Device) -> Rotation<B> {
-        let angles = positions
+        let distinct = positions.iter().sorted_unstable().dedup().collect_vec();
+        let angles = distinct
             .iter()
-            .flat_map(|&position| self.frequencies.iter().map(move |each| position as f32 * each));
+            .flat_map(|&&position| self.frequencies.iter().map(move |each| position as f32 * each));
         let (sin, cos): (Vec<f32>, Vec<f32>) = angles.map(f32::sin_cos).unzip();
+        let rows = positions.iter().map(|position| distinct.partition_point(|&each| each < position) as u32);
+        let rows = indices(rows, device);
         let matrix = |values| {
-            Tensor::from_data(TensorData::new(values, [positions.len(), self.frequencies.len()]), device)
+            Tensor::from_data(TensorData::new(values, [distinct.len(), self.frequencies.len()]), device)
+                .select(0, rows.clone())
         };
         Rotation { cos: matrix(cos), sin: matrix(sin) }
     }

@@ -53,6 +53,7 @@ pub fn open(precision: Precision) -> Engine<Cpu> {
         operand: if precision == Precision::Bf16 && isa::ISA.has_dots { DType::BF16 } else { DType::F32 },
         memory: ByteSize(memory),
         pass_tokens: 1024,
+        pass_values: 0,
         cache: ByteSize::mib(512),
         maps_weights: true,
     }

@@ -84,7 +84,7 @@ fn multiply(left: &Raw, right: &Raw, sum: Raw, kept: f32) -> Raw {
 fn handle(server: &Server) -> sys::cublasHandle_t {
     thread_local!(static HANDLE: OnceCell<sys::cublasHandle_t> = const { OnceCell::new() });
     let open = || {
-        // CubeCL 0.10 shows its stream nowhere else. The idle driver's tests hold it to this.
+        // CubeCL 0.10 shows its stream nowhere else. A test fails if products and kernels part.
         let description = format!("{server:?}");
         let digits = description.split("sys: 0x").nth(1).and_then(|rest| rest.split(',').next());
         let stream =

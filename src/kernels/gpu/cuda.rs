@@ -45,14 +45,15 @@ pub fn open(precision: Precision, turn: usize) -> Result<Engine<Cuda>> {
         precision,
         operand: if precision == Precision::Bf16 && major >= 8 { DType::BF16 } else { DType::F32 },
         memory,
-        pass_tokens: std::env::var("PASS").map_or(8192, |x| x.parse().unwrap()),
+        pass_tokens: 8192,
+        pass_values: 3 << 23,
         cache: ByteSize(memory.0 / 8),
         maps_weights: false,
     })
 }
 
-/// CubeCL knows a cached kernel by its name alone, so each program and kind of card gets a folder.
 fn configure(architecture: &str) -> Result<()> {
+    // CubeCL knows a cached kernel by its name alone, so each program and kind of card gets a folder.
     let program = files::fingerprint(&[std::env::current_exe().context("cannot find this program")?])?;
     let folder =
         dirs::cache_dir().map(|cache| cache.join(format!("parammute/kernels/{architecture}-{program}")));

@@ -268,7 +268,7 @@ fn sigmoid<N: Size>(x: Vector<f32, N>) -> Vector<f32, N> {
     Vector::new(1.0) / (Vector::new(1.0) + Vector::exp(min(Vector::new(0.0) - x, Vector::new(80.0))))
 }
 
-#[cube(launch)]
+#[cube(launch, fast_math = FastMath::all())]
 fn gate_rows<E: Float, N: Size>(
     gate_up: &Array<Vector<E, N>>,
     y: &mut Array<Vector<E, N>>,
@@ -298,7 +298,7 @@ pub fn gate<R: CubeRuntime>(x: CubeTensor<R>) -> CubeTensor<R> {
     y
 }
 
-#[cube(launch)]
+#[cube(launch, fast_math = FastMath::all())]
 fn gate_rows_backward<E: Float, N: Size>(
     gate_up: &Array<Vector<E, N>>,
     dy: &Array<Vector<E, N>>,

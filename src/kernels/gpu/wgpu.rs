@@ -55,6 +55,7 @@ pub fn open(precision: Precision, turn: usize, or_software: bool) -> Result<Engi
         operand: DType::F32,
         memory,
         pass_tokens: 2048,
+        pass_values: 0,
         cache,
         maps_weights: false,
     })

@@ -123,7 +123,7 @@ fn read_all<B: Kernels>(
         clozes.len(),
         "prompts",
     );
-    let budget = if instrument == Instrument::Trace { 1 } else { decoder.engine.pass_tokens };
+    let budget = if instrument == Instrument::Trace { 1 } else { decoder.pass_tokens() };
     // Recordings share no prefixes, so each prompt is given a first token of its own.
     let lengths = clozes.iter().zip(0..).map(|(cloze, index)| vec![index; cloze.tokens.len()]).collect_vec();
     let (groups, mut readings) = (groups(&lengths, |_| 0, budget), vec![Reading::default(); clozes.len()]);

@@ -57,11 +57,7 @@ fn slopes<B: Kernels>(decoder: &Decoder<B>, exchanges: &[Exchange]) -> Vec<Tenso
         let slopes = Responses::new(some, Reading::Before, &decoder.engine.device).slopes(decoder);
         slopes.split_with_sizes(some.iter().map(|each| each.response.len()).collect(), 0)
     };
-    exchanges
-        .chunks(decoder.engine.pass_tokens.div_ceil(longest))
-        .flat_map(read)
-        .map(Matrix::into_data)
-        .collect()
+    exchanges.chunks(decoder.pass_tokens().div_ceil(longest)).flat_map(read).map(Matrix::into_data).collect()
 }
 
 impl<L> Anchored<L> {
