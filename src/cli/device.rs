@@ -55,7 +55,7 @@ fn run_on_gpu<B: Kernels>(engine: Engine<B>, cli: Cli) -> Result<Outcome> {
     let name = engine.name.clone();
     std::panic::set_hook(Box::new(move |panic| {
         let cause = panic.payload_as_str().unwrap_or("for no given reason");
-        let signs = ["allocate", "buffertoobig", "out_of_memory", "out of memory"];
+        let signs = ["allocate", "alloc_failed", "buffertoobig", "out_of_memory", "out of memory"];
         super::fail(match signs.iter().any(|sign| cause.to_lowercase().contains(sign)) {
             true => anyhow::anyhow!(
                 "{name} has run out of memory, or cannot hold so large a tensor; end its other programs, say what is \

@@ -35,12 +35,17 @@ pub struct Engine<B: Backend> {
 
 impl<B: Backend> Engine<B> {
     /// The tokens of a pass through a model of this width.
-    pub fn pass_tokens(&self, width: usize) -> usize {
+    pub fn pass_length(&self, width: usize) -> usize {
         self.pass_tokens.max(self.pass_values / width)
     }
 
     /// This engine as if its device had no more than `memory`.
     pub fn within(self, memory: ByteSize) -> Self {
-        Self { memory: self.memory.min(memory), cache: self.cache.min(ByteSize(memory.0 / 8)), ..self }
+        Self {
+            memory: self.memory.min(memory),
+            cache: self.cache.min(ByteSize(memory.0 / 8)),
+            pass_values: self.pass_values.min(memory.0 as usize / 1024),
+            ..self
+        }
     }
 }

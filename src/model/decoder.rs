@@ -127,7 +127,7 @@ impl<B: Kernels> Decoder<B> {
     }
 
     pub fn pass_tokens(&self) -> usize {
-        self.engine.pass_tokens(self.config.hidden)
+        self.engine.pass_length(self.config.hidden)
     }
 
     pub fn cache(&self, slots: usize) -> Cache<B> {

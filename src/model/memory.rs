@@ -64,7 +64,7 @@ impl<B: Backend> Training<'_, B> {
             }
         };
         let shorter = (0..)
-            .map(|halvings| self.engine.pass_tokens(self.config.hidden) >> halvings)
+            .map(|halvings| self.engine.pass_length(self.config.hidden) >> halvings)
             .take_while(|&tokens| tokens > SHORTEST_PASS);
         let passes = shorter.chain([SHORTEST_PASS]);
         let plans =

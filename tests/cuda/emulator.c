@@ -52,7 +52,7 @@ int cuMemcpy2DAsync_v2(const struct Copy *copy) {
     return 0;
 }
 
-enum { F32 = 0, INVALID_VALUE = 7 };
+enum { F32 = 0 };
 
 // Matrices lie column after column.
 static float element(const void *matrix, int type, size_t stride, int transposed, size_t row, size_t column) {
@@ -63,9 +63,6 @@ static float element(const void *matrix, int type, size_t stride, int transposed
 int cublasGemmEx(void *handle, int a_transposed, int b_transposed, int m, int n, int k, const float *alpha,
                  const void *a, int a_type, int a_stride, const void *b, int b_type, int b_stride, const float *beta,
                  void *c, int c_type, int c_stride) {
-    if (a_type != b_type || (a_type == F32 && c_type != F32) || a_stride < (a_transposed ? k : m) ||
-        b_stride < (b_transposed ? n : k) || c_stride < m)
-        return INVALID_VALUE;
     float *left = malloc(sizeof(float) * m * k), *sums = malloc(sizeof(float) * m);
     for (size_t at = 0; at < (size_t)m * k; at++) left[at] = element(a, a_type, a_stride, a_transposed, at % m, at / m);
     for (size_t column = 0; column < n; column++) {

@@ -67,10 +67,13 @@ int cuLaunchKernel(void *kernel, unsigned x, unsigned y, unsigned z, unsigned a,
     return !x || y > 65535 || z > 65535 || a * b * c > 1024 || shared > SHARED_MEMORY;
 }
 
-// On another stream than the kernels, a product would race with them.
-int cublasGemmEx() {
+// Type 0 is f32. On another stream than the kernels, a product would race with them.
+int cublasGemmEx(void *handle, int a_transposed, int b_transposed, int m, int n, int k, void *alpha, void *a, int a_type,
+                 int a_stride, void *b, int b_type, int b_stride, void *beta, void *c, int c_type, int c_stride) {
     launches++;
-    return products_stream == kernels_stream ? 0 : 7;
+    int has_types = a_type == b_type && (c_type == 0 || c_type == a_type);
+    int has_strides = a_stride >= (a_transposed ? k : m) && b_stride >= (b_transposed ? n : k) && c_stride >= m;
+    return has_types && has_strides && products_stream == kernels_stream ? 0 : 7;
 }
 
 __attribute__((destructor)) static void report(void) {

@@ -7,7 +7,7 @@ use burn::tensor::DType;
 use burn_cubecl::tensor::CubeTensor;
 use cubecl::cuda::CudaRuntime;
 use cubecl::device::Device;
-use cubecl::server::ComputeServer;
+use cubecl::server::{Binding, ComputeServer};
 use cubecl::{Runtime, device_handle::DeviceHandle, stream_id::StreamId};
 use cudarc::cublas::sys::cublasComputeType_t::CUBLAS_COMPUTE_32F;
 use cudarc::cublas::sys::cublasGemmAlgo_t::CUBLAS_GEMM_DFALT;
@@ -32,72 +32,80 @@ impl Products for CudaRuntime {
     }
 }
 
+/// A matrix as cuBLAS is told of it.
+struct Described<Memory> {
+    memory: Memory,
+    order: sys::cublasOperation_t,
+    dtype: sys::cudaDataType,
+    stride: i32,
+}
+
+impl Described<Binding> {
+    fn new(matrix: &Raw) -> Self {
+        let ([rows, columns], strides) = (dims(matrix), matrix.meta.strides());
+        let is_dense = |along: usize, length: usize, lines: usize| {
+            (length == 1 || strides[along] == 1) && (lines == 1 || strides[1 - along] == length)
+        };
+        let (order, stride) = match (is_dense(1, columns, rows), is_dense(0, rows, columns)) {
+            (true, _) => (CUBLAS_OP_N, columns),
+            (_, true) => (CUBLAS_OP_T, rows),
+            _ => unreachable!("an operand has gaps"),
+        };
+        let dtype = match matrix.dtype {
+            DType::BF16 => CUDA_R_16BF,
+            DType::F32 => CUDA_R_32F,
+            other => unreachable!("an operand is {other:?}"),
+        };
+        Self { memory: matrix.handle.clone().binding(), order, dtype, stride: stride as i32 }
+    }
+
+    fn located(self, server: &mut Server) -> Described<*mut c_void> {
+        let Self { memory, order, dtype, stride } = self;
+        let memory = server.get_resource(memory, StreamId::current()).expect("it has its memory");
+        Described { memory: memory.resource().ptr as _, order, dtype, stride }
+    }
+}
+
 /// `kept · sum + left · right`, in place. cuBLAS's matrices lie column after column, so it is asked
 /// for `rightᵀ · leftᵀ`.
 fn multiply(left: &Raw, right: &Raw, sum: Raw, kept: f32) -> Raw {
-    let sizes = [dims(right)[1], dims(left)[0], dims(left)[1]].map(|size| size as i32);
-    let describe = |matrix: &Raw| {
-        let ([rows, columns], strides) = (dims(matrix), matrix.meta.strides());
-        let lies_in_rows = strides[0] == columns && strides[1] == 1;
-        let (order, stride) = if lies_in_rows { (CUBLAS_OP_N, columns) } else { (CUBLAS_OP_T, rows) };
-        let dtype = if matrix.dtype == DType::BF16 { CUDA_R_16BF } else { CUDA_R_32F };
-        (matrix.handle.clone().binding(), order, dtype, stride as i32)
-    };
-    let matrices = [right, left, &sum].map(describe);
+    let [m, n, k] = [dims(right)[1], dims(left)[0], dims(left)[1]].map(|size| size as i32);
+    let matrices = [right, left, &sum].map(Described::new);
     DeviceHandle::<Server>::new(sum.device.to_id()).submit(move |server| {
-        let [a, b, c] = matrices.map(|(memory, order, dtype, stride)| {
-            let memory = server.get_resource(memory, StreamId::current()).expect("it was allocated");
-            (memory.resource().ptr as *mut c_void, order, dtype, stride)
-        });
-        let ([m, n, k], [alpha, beta]) = (sizes, [&1.0, &kept].map(|x| std::ptr::from_ref(x).cast()));
-        let (exactness, algorithm) = (CUBLAS_COMPUTE_32F, CUBLAS_GEMM_DFALT);
+        let [a, b, c] = matrices.map(|matrix| matrix.located(server));
+        let [alpha, beta] = [&1.0, &kept].map(|factor| std::ptr::from_ref(factor).cast());
         // SAFETY: the memory is that of matrices of these sizes, and any later use of it is queued behind this.
-        unsafe {
+        #[rustfmt::skip]
+        let status = unsafe {
             result::gemm_ex(
-                handle(server),
-                a.1,
-                b.1,
-                m,
-                n,
-                k,
-                alpha,
-                a.0,
-                a.2,
-                a.3,
-                b.0,
-                b.2,
-                b.3,
-                beta,
-                c.0,
-                c.2,
-                c.3,
-                exactness,
-                algorithm,
+                handle(server), a.order, b.order, m, n, k,
+                alpha, a.memory, a.dtype, a.stride, b.memory, b.dtype, b.stride,
+                beta, c.memory, c.dtype, c.stride, CUBLAS_COMPUTE_32F, CUBLAS_GEMM_DFALT,
             )
-        }
-        .expect("cuBLAS cannot multiply");
+        };
+        status.unwrap_or_else(|error| panic!("cuBLAS cannot multiply {n} × {k} by {k} × {m}: {:?}", error.0));
     });
     sum
 }
 
-/// cuBLAS, on the one stream of the device whose thread this is.
+/// CubeCL 0.10 shows its stream only in this debug text. [`super::cuda`] allows it no second one,
+/// and a test fails if products and kernels go to different streams.
+fn stream(server: &Server) -> Option<usize> {
+    let description = format!("{server:?}");
+    usize::from_str_radix(description.split("sys: 0x").nth(1)?.split(',').next()?, 16).ok()
+}
+
+/// cuBLAS, for the device whose thread this is.
 fn handle(server: &Server) -> sys::cublasHandle_t {
     thread_local!(static HANDLE: OnceCell<sys::cublasHandle_t> = const { OnceCell::new() });
     let open = || {
-        // CubeCL 0.10 shows its stream nowhere else. A test fails if products and kernels part.
-        let description = format!("{server:?}");
-        let digits = description.split("sys: 0x").nth(1).and_then(|rest| rest.split(',').next());
-        let stream =
-            digits.and_then(|digits| usize::from_str_radix(digits, 16).ok()).expect("it has a stream");
-        let handle = result::create_handle().expect("cuBLAS cannot allocate its state");
+        let handle = result::create_handle()?;
         // SAFETY: the handle is new, and the stream lasts as long as the program.
         unsafe {
-            result::set_stream(handle, stream as _).and(
-                sys::cublasSetMathMode(handle, CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION).result(),
-            )
+            result::set_stream(handle, stream(server).expect("CubeCL describes its stream") as _)?;
+            sys::cublasSetMathMode(handle, CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION).result()?;
         }
-        .expect("cuBLAS cannot start");
-        handle
+        Ok::<_, result::CublasError>(handle)
     };
-    HANDLE.with(|handle| *handle.get_or_init(open))
+    HANDLE.with(|handle| *handle.get_or_init(|| open().expect("cuBLAS cannot start")))
 }

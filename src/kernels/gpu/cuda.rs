@@ -27,8 +27,9 @@ pub fn open(precision: Precision, turn: usize) -> Result<Engine<Cuda>> {
     };
     let index = turn % (CudaContext::device_count().map_err(failed)? as usize).max(1);
     let card = CudaContext::new(index).map_err(failed)?;
+    let has = |header| cubecl::cuda::install::cuda_path().is_some_and(|path| path.join(header).exists());
     let has_headers =
-        cubecl::cuda::install::cuda_path().is_some_and(|path| path.join("include/cuda_runtime.h").exists());
+        has("include/cuda_runtime.h") && (has("include/cuda/barrier") || has("include/cccl/cuda/barrier"));
     ensure!(
         // SAFETY: as above.
         has_headers
@@ -39,7 +40,7 @@ pub fn open(precision: Precision, turn: usize) -> Result<Engine<Cuda>> {
     let (major, minor) = card.compute_capability().map_err(failed)?;
     configure(&format!("sm{major}{minor}"))?;
     let memory = ByteSize(card.total_mem().map_err(failed)? as u64);
-    Ok(Engine {
+    let engine = Engine {
         device: CudaDevice { index },
         name: format!("{} (CUDA device {index})", card.name().map_err(failed)?),
         precision,
@@ -49,7 +50,8 @@ pub fn open(precision: Precision, turn: usize) -> Result<Engine<Cuda>> {
         pass_values: 3 << 23,
         cache: ByteSize(memory.0 / 8),
         maps_weights: false,
-    })
+    };
+    Ok(engine.within(memory))
 }
 
 fn configure(architecture: &str) -> Result<()> {
@@ -65,6 +67,10 @@ fn configure(architecture: &str) -> Result<()> {
         folder.filter(|folder| files::check_writable(folder).is_ok()).map(CacheConfig::File);
     // cuBLAS must be on the same stream as every kernel.
     config.streaming.max_streams = 1;
-    CubeClRuntimeConfig::storage().lock().get_or_insert(config.into());
+    let streams = CubeClRuntimeConfig::storage().lock().get_or_insert(config.into()).streaming.max_streams;
+    ensure!(
+        streams == 1,
+        "CubeCL is already set up with several streams; open the card before any other use of it"
+    );
     Ok(())
 }

@@ -11,7 +11,7 @@ use super::{Gpu, matrix, raw};
 
 type Matrix<R, T> = crate::kernels::Matrix<Gpu<R, T>>;
 
-/// The NLL holds about this many logits at a time.
+/// The NLL holds up to this many logits at a time.
 const CHUNK: usize = 1 << 24;
 
 #[cube]
@@ -57,7 +57,7 @@ pub fn nll<R: Products, T: BoolElement>(
     want_slope: bool,
 ) -> (Matrix<R, T>, Option<Matrix<R, T>>) {
     let (width, head) = (head.dims()[0], raw(head.clone()));
-    let rows = (CHUNK / width).max(1);
+    let rows = 1 << (CHUNK / width).max(1).ilog2();
     let chunk = |(x, targets): (Matrix<R, T>, &[u32])| {
         let logits = R::product(&raw(x), &transposed(&head), DType::F32);
         let (nll, dlogits) =

@@ -7,7 +7,7 @@ use half::bf16;
 
 use super::LOWEST;
 use super::plan::{Queries, Reach, Shape, Share, key_start};
-use super::stages::{Pair, Piece, SIDE, Stages, column, filled, half, own_row, plane_row, store};
+use super::stages::{Pair, Piece, SIDE, Stages, column, filled, half, own_row, plane_row, store, zeros};
 
 /// The keys that each of this unit's two queries sees.
 #[cube]
@@ -19,6 +19,7 @@ fn seen_by_own(queries: &Queries) -> Sequence<Reach> {
 }
 
 /// Waits for the tile of keys from the `first` on, sends for the next, and says where this one lies.
+/// Even the first has to wait: other planes may still be reading their own rows from the second stage.
 #[cube]
 fn next_keys(
     stages: &mut Stages,
@@ -56,10 +57,11 @@ pub fn attend(
         stages.fetch_keys(0, source, table, &queries, queries.seen().start, source_width);
         stages.wait();
         let (own, seen) = (stages.own(0usize), seen_by_own(&queries));
-        let mut results = filled(shape.size, 0.0);
+        let mut results = zeros(shape.size);
         // For each of the two queries, its largest score so far and this unit's part of its total.
-        let mut tops = filled(4usize, comptime!(LOWEST / 2.0));
-        let mut totals = filled(4usize, 0.0);
+        // The first starts far above a masked score, which must weigh nothing even if all so far are masked.
+        let mut tops = filled(2usize, comptime!(LOWEST / 2.0));
+        let mut totals = filled(2usize, 0.0);
         for first in range_stepped(queries.seen().start, queries.seen().end, SIDE) {
             let keys = next_keys(&mut stages, source, table, &queries, first, source_width);
             if plane_row() < queries.count() {
@@ -111,9 +113,9 @@ pub fn attend(
     }
 }
 
-/// The rows of a tile that the backward meets at once: as many as leave it enough registers.
-fn step(shape: Shape) -> usize {
-    if shape.size > 64 { 16 } else { 32 }
+/// The rows of a tile that a backward meets at once: as many as leave registers for this many `sums`.
+fn step(shape: Shape, sums: usize) -> usize {
+    SIDE / sums / shape.size.div_ceil(64)
 }
 
 /// Turns the `nth` score into its weight, and that weight's gradient into the score's.
@@ -141,7 +143,7 @@ pub fn back_to_queries(
     #[comptime] shape: Shape,
 ) {
     if CUBE_POS < tiles * shape.heads {
-        let (width, step) = comptime!((shape.qkv_width(), 2 * step(shape)));
+        let (width, step) = comptime!((shape.qkv_width(), step(shape, 1)));
         let queries = Queries::read(table, tiles - 1 - CUBE_POS / shape.heads, CUBE_POS % shape.heads, shape);
         let mut stages = Stages::new(shape);
         stages.fetch_queries(1, qkv, &queries, false);
@@ -152,7 +154,7 @@ pub fn back_to_queries(
         own_summaries[1] = summaries[queries.place(own_row(1usize), true)];
         stages.wait();
         let (own, dresults, seen) = (stages.own(0usize), stages.own(1usize), seen_by_own(&queries));
-        let mut dqueries = filled(shape.size, 0.0);
+        let mut dqueries = zeros(shape.size);
         for first in range_stepped(queries.seen().start, queries.seen().end, SIDE) {
             let keys = next_keys(&mut stages, qkv, table, &queries, first, width);
             for key in range_stepped(0, usize::min(queries.seen().end - first, SIDE), step) {
@@ -211,7 +213,7 @@ pub fn back_to_keys(
 ) {
     if CUBE_POS < shares * shape.heads {
         let (share, head) = (Share::read(readers, CUBE_POS / shape.heads), CUBE_POS % shape.heads);
-        let (last_row, step) = (places.len() - 1, comptime!(step(shape)));
+        let (last_row, step) = (places.len() - 1, comptime!(step(shape, 2)));
         let mut stages = Stages::new(shape);
         let mut staged = SharedMemory::<Pair<f32>>::new_aligned(2 * SIDE, 16usize);
         #[unroll]
@@ -223,8 +225,8 @@ pub fn back_to_keys(
         fetch_readers(&mut stages, &mut staged, 0, qkv, dy, summaries, &queries);
         stages.wait();
         let (keys, values) = (stages.own(0usize), stages.own(1usize));
-        let mut dkeys = filled(shape.size, 0.0);
-        let mut dvalues = filled(shape.size, 0.0);
+        let mut dkeys = zeros(shape.size);
+        let mut dvalues = zeros(shape.size);
         for entry in share.start..share.end {
             let stage = (entry - share.start) % 2;
             let queries = Queries::read(table, readers[entry] as usize, head, shape);

@@ -37,13 +37,13 @@ macro_rules! launch {
 /// The results, and the logarithm of each query's total.
 pub fn forward<R: CubeRuntime>(
     qkv: CubeTensor<R>,
-    memory: CubeTensor<R>,
+    source: CubeTensor<R>,
     plan: &Plan<R>,
 ) -> [CubeTensor<R>; 2] {
     let shape = plan.shape;
     let output = empty(&qkv, [plan.outputs, shape.query_width()], qkv.dtype);
     let log_totals = empty(&qkv, [plan.outputs, shape.heads * shape.group], DType::F32);
-    launch!(attend, qkv, shape, [memory, plan.table, output, log_totals], plan.tiles, dims(&memory)[1]);
+    launch!(attend, qkv, shape, [source, plan.table, output, log_totals], plan.tiles, dims(&source)[1]);
     [output, log_totals]
 }
 

@@ -40,15 +40,20 @@ pub fn column(#[comptime] nth: usize) -> usize {
     UNIT_POS as usize % 4 * 2 + comptime!(nth / 4 * 8 + nth % 2)
 }
 
-/// A unit's part of this many columns.
 #[cube]
-pub fn filled(#[comptime] columns: usize, value: f32) -> Array<f32> {
-    let mut values = Array::<f32>::new(comptime!(columns / 2));
+pub fn filled(#[comptime] length: usize, value: f32) -> Array<f32> {
+    let mut values = Array::<f32>::new(length);
     #[unroll]
-    for nth in 0..comptime!(columns / 2) {
+    for nth in 0..length {
         values[nth] = value;
     }
     values
+}
+
+/// A unit's part of this many columns.
+#[cube]
+pub fn zeros(#[comptime] columns: usize) -> Array<f32> {
+    filled(comptime!(columns / 2), 0.0)
 }
 
 /// A unit's values `nth` and the next.
@@ -77,25 +82,25 @@ pub fn store<E: Float>(
     }
 }
 
-/// Adds the product of two blocks of 16 × 16 to the `block`-th of `sums`. The `right` one has its
-/// quarters for the same 8 columns `apart`.
+/// Adds the product of two blocks of 16 × 16 to the `block`-th of `sums`. `quarters` lists the two of
+/// the `right` one's that make its first 8 columns, then the other two.
 #[cube]
 fn multiply(
     left: &Array<Pair<bf16>>,
     right: &Array<Pair<bf16>>,
     sums: &mut Array<f32>,
     #[comptime] block: usize,
-    #[comptime] apart: usize,
+    #[comptime] quarters: [usize; 4],
 ) {
     let cores = MmaDefinition::<bf16, bf16, f32>::new(16usize, 8usize, 16usize);
     #[unroll]
     for side in 0..2usize {
-        let (first, quarter) = comptime!((8 * block + 4 * side, side * (3 - apart)));
+        let first = comptime!(8 * block + 4 * side);
         let mut operand = Array::<Pair<bf16>>::new(2usize);
         let mut sum = Array::<Pair<f32>>::new(2usize);
         #[unroll]
         for half in 0..2usize {
-            operand[half] = right[comptime!(quarter + half * apart)];
+            operand[half] = right[comptime!(quarters[2 * side + half])];
             sum[half] = pair::<f32>(sums, comptime!(first + 2 * half), 1.0);
         }
         let sum = cores.execute(left, &operand, &sum);
@@ -237,7 +242,7 @@ impl Stages {
         first: usize,
         #[comptime] count: usize,
     ) -> Array<f32> {
-        let mut scores = filled(count, 0.0);
+        let mut scores = zeros(count);
         #[unroll]
         for step in 0..comptime!(self.shape.size / 16) {
             #[unroll]
@@ -247,7 +252,7 @@ impl Stages {
                     &self.block(first + 16 * block, step, false),
                     &mut scores,
                     block,
-                    2usize,
+                    comptime!([0, 2, 1, 3]),
                 );
             }
         }
@@ -271,7 +276,13 @@ impl Stages {
             }
             #[unroll]
             for block in 0..comptime!(self.shape.size / 16) {
-                multiply(&left, &self.block(first + 16 * step, block, true), sums, block, 1usize);
+                multiply(
+                    &left,
+                    &self.block(first + 16 * step, block, true),
+                    sums,
+                    block,
+                    comptime!([0, 1, 2, 3]),
+                );
             }
         }
     }
