@@ -314,8 +314,15 @@ def test_the_seed_reproduces_the_held_out_rows(pm, model):
 def test_a_run_that_ends_worse_says_so_first(pm, taught):
     model, rows = taught
     wrong = [row | {"answers": ["purple"]} for row in rows]
-    out = pm.text("train", *pm.recipe(model, wrong, {"data.eval": [pm.rows(rows)], "train.steps": 30}))
-    assert out.startswith("This run ends worse than its base model")
+    right = rows[0] | {"answers": pm.answers(model, rows[:1])}
+    one_right = [right] + [
+        row | {"answers": ["mauve"], "context": f"{i}."} for i, row in enumerate(rows[:20])
+    ]
+    sets = [pm.rows(rows), pm.rows(one_right)]
+    out = pm.text("train", *pm.recipe(model, wrong, {"data.eval": sets, "train.steps": 30}))
+    warnings = [line for line in out.splitlines() if "This run ends worse than its base model" in line]
+    assert out.startswith(warnings[0])
+    assert ["(within noise)" in line for line in warnings] == [False, True]
     assert "Worse:" in out and "parammute ask --model" in out
 
 

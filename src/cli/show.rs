@@ -150,10 +150,10 @@ pub fn closing(Findings { sets, side_effects }: &Findings, exports: &[Exported],
 }
 
 fn warning(set: &Comparison) -> String {
-    let text =
-        format!("This run ends worse than its base model on {}: {}.", one_line(&set.name), run::moves(set));
+    let name = one_line(&run::qualified_name(set));
+    let text = format!("This run ends worse than its base model on {name}: {}.", run::moves(set));
     format!(
-        "{}\nMore rows or a higher `mute.lambda` may help. ConR also falls when wordy answers become short ones.",
+        "{}\nMore rows may help, or a higher `mute.lambda` if layers are muted. ConR also falls when wordy answers become short ones.",
         style(text).red().bold()
     )
 }

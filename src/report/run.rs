@@ -70,16 +70,20 @@ pub fn large_losses(effects: &[SideEffect]) -> Option<String> {
         .map(|losses| format!("It has cost the model other skills: {}.", losses.join("; ")))
 }
 
+fn is_clear(set: &Comparison) -> bool {
+    [set.change.conr, set.change.mr].iter().flatten().any(Estimate::is_clear)
+}
+
+/// The set's name, and whether its change may be chance.
+pub fn qualified_name(set: &Comparison) -> String {
+    format!("{}{}", set.name, if is_clear(set) { "" } else { " (within noise)" })
+}
+
 fn verdict(Findings { sets, side_effects }: &Findings) -> Vec<Remark> {
-    let is_clear =
-        |set: &Comparison| [set.change.conr, set.change.mr].iter().flatten().any(Estimate::is_clear);
     let headline = match () {
         _ if sets.is_empty() => Remark(Tone::Plain, "This run was not evaluated.".into()),
         _ if sets.iter().any(|set| set.is_worse) => {
-            let worse = sets
-                .iter()
-                .filter(|set| set.is_worse)
-                .map(|set| format!("{}{}", set.name, if is_clear(set) { "" } else { " (within noise)" }));
+            let worse = sets.iter().filter(|set| set.is_worse).map(qualified_name);
             Remark(Tone::Bad, format!("This run ends worse than its base model on {}.", worse.format(", ")))
         }
         _ if sets.iter().any(is_clear) => {
