@@ -45,7 +45,6 @@ pub struct Quantised {
 #[inline(always)]
 fn mix<const EIGHTH: usize>(block: &mut [f32]) {
     let eighths: &mut [[f32; EIGHTH]; 8] = block.as_chunks_mut().0.try_into().expect("a whole block");
-    #[expect(clippy::needless_range_loop, reason = "it indexes each of the eighths")]
     for place in 0..EIGHTH {
         let mut x = [0.0; 8];
         (0..8).for_each(|eighth| x[eighth] = eighths[eighth][place]);
@@ -73,7 +72,7 @@ fn scales(largest: u32) -> (f32, f32) {
 impl Group {
     #[inline(always)]
     fn set(&mut self, values: &mut [f32; GROUP]) {
-        for block in values.chunks_exact_mut(BLOCK) {
+        for block in values.as_chunks_mut::<BLOCK>().0 {
             mix::<{ BLOCK / 8 }>(block);
         }
         let (scale, inverse) = scales(values.iter().fold(0, |top, &value| magnitude(value).max(top)));
@@ -163,7 +162,7 @@ impl Factor for Coarse<'_> {
 
 #[inline(always)]
 fn pack_group(rows: &mut [[f32; PANEL]], lines: &mut [Line]) {
-    for block in rows.chunks_exact_mut(BLOCK) {
+    for block in rows.as_chunks_mut::<BLOCK>().0 {
         mix::<{ BLOCK / 8 * PANEL }>(block.as_flattened_mut());
     }
     let (mut largest, mut inverses) = ([0; PANEL], [0.0; PANEL]);

@@ -153,7 +153,7 @@ fn transpose(group: View, panel: &mut [Line], first: usize) {
     // Only f32 comes here, so rows are whole words.
     let rows = rows.map(|row| &bytemuck::cast_slice::<u8, u32>(row)[..panel.len()]);
     for (step, line) in panel.iter_mut().enumerate() {
-        line.0[first..first + GROUP].copy_from_slice(&rows.map(|row| row[step]));
+        line.0[first..first + GROUP].iter_mut().zip(&rows).for_each(|(word, row)| *word = row[step]);
     }
 }
 
