@@ -23,10 +23,11 @@ def probe(pm, instrument, model, facts, *options):
     return found, out, read_lines(out / "readings.jsonl")
 
 
-def assert_as_with_hooks(pm, instrument, model, stock, tokenizer, facts, samples):
-    found, out, lines = probe(pm, instrument, model, facts, "--all", "--keep-noise", "--samples", samples)
+def assert_as_with_hooks(pm, instrument, model, stock, tokenizer, facts, samples, states=STATES):
+    options = ["--all", "--keep-noise", "--samples", samples, "--restore", ",".join(states)]
+    found, out, lines = probe(pm, instrument, model, facts, *options)
     ours = [line["curves"] for line in lines if line["model"] != "base"]
-    theirs = probes.probe(instrument, stock, tokenizer, facts, out, STATES)
+    theirs = probes.probe(instrument, stock, tokenizer, facts, out, states)
     assert [each.keys() for each in ours] == [each.keys() for each in theirs]
     ours, theirs = (
         torch.tensor([value for each in side for name in sorted(each) for value in each[name]])
@@ -55,7 +56,9 @@ def test_the_real_model_matches_the_hooks(pm, instrument):
         "prompt": "The Louvre, in",
         "context": "See Paris.",
     }
-    assert_as_with_hooks(pm, instrument, SMOL, reference.load(SMOL), reference.tokenizer_of(SMOL), [fact], 1)
+    stock, tokenizer = reference.load(SMOL), reference.tokenizer_of(SMOL)
+    # The hooks take a pass for each state, token and layer, so the other states are left to the tiny models.
+    assert_as_with_hooks(pm, instrument, SMOL, stock, tokenizer, [fact], 1, ["mlp"])
 
 
 @pytest.mark.parametrize("instrument", INSTRUMENTS)

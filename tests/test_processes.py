@@ -152,7 +152,11 @@ def test_ending_one_ends_all_and_the_run_resumes(team, taught, victim, sign):
     pids = ranks(mpirun)
     os.kill(pids[victim], sign)
     mpirun.communicate(timeout=60)
-    assert mpirun.returncode != 0 and len(pids) == 2 and not any(map(is_running, pids))
+    assert mpirun.returncode != 0 and len(pids) == 2
+    deadline = time.monotonic() + 30  # mpirun does not wait for those that it kills to be gone.
+    while any(map(is_running, pids)):
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
     assert (run / "checkpoint.safetensors").exists()
     before = log.read_text().splitlines()
     assert len(before) < 40

@@ -56,6 +56,9 @@ def test_greedy_answers_match_the_peer(pm):
     assert pm.answers(SMOL, ROWS[:16], "--mute", "19,20", "--lambda", 0.5) == theirs
 
 
+@pytest.mark.skipif(
+    not torch.cpu.get_capabilities().get("avx512_bf16"), reason="on this CPU, ParamMute computes in f32"
+)
 def test_bf16_stays_closer_to_f32_than_pytorchs(pm, start):
     rows, tokenizer = ROWS[:4], reference.tokenizer_of(SMOL)
     exact = reference.gradients(reference.load(SMOL, start), tokenizer, rows)
