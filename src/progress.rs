@@ -39,6 +39,26 @@ pub fn task(name: &str, total: usize, unit: &str) -> Box<dyn Task> {
         .map_or(Box::new(Unwatched), |watcher| watcher.start(name, total as u64, unit))
 }
 
+/// Some of a task's units that are worked on together. They count as done in step with that work.
+pub struct Portion<'a> {
+    task: &'a dyn Task,
+    units: u64,
+    work: u64,
+    done: u64,
+}
+
+impl<'a> Portion<'a> {
+    pub fn new(task: &'a dyn Task, units: usize, work: usize) -> Self {
+        Self { task, units: units as u64, work: work as u64, done: 0 }
+    }
+
+    pub fn advance(&mut self, work: usize) {
+        let before = self.done * self.units / self.work;
+        self.done += work as u64;
+        self.task.advance(self.done * self.units / self.work - before);
+    }
+}
+
 /// Bytes on their way. Only a large transfer is shown.
 pub struct Transfer {
     task: Box<dyn Task>,

@@ -224,6 +224,14 @@ def test_the_anchor_follows_the_divergence_from_the_base_model(pm, model):
     check_losses(pm, model, rows, {"loss.beta": 0, "loss.anchor": 3}, loss, cases_of)
 
 
+def test_c_dpo_gives_a_quoted_answers_space_to_the_other_too(pm, model):
+    row = {"context": "Here is the answer.", "answers": ["the answer"], "parametric_answer": "another"}
+    rows, tokenizer = [row | {"question": f"Which is {n}?"} for n in range(8)], reference.tokenizer_of(model)
+    pair = [peer.answer_ids(tokenizer, text) for text in [" the answer", " another"]]
+    cases = [(reference.prompt_ids(tokenizer, row), *pair) for row in rows]
+    check_losses(pm, model, rows, {"loss.kind": "c-dpo", "prompt.quote": True}, dpo, lambda run: cases)
+
+
 def test_ddr_prefers_the_best_sample_to_the_worst(pm, taught):
     model, rows = taught[0], taught[1][60:100]
     tokenizer = reference.tokenizer_of(model)

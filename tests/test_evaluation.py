@@ -20,6 +20,12 @@ def test_alone_batched_or_reordered_the_answers_are_the_same(pm, model):
     assert uncached == batched[:3]
 
 
+@pytest.mark.parametrize("options", [[], ["--max-new-tokens", 1], ["--method", "cad"]])
+def test_progress_counts_each_answer_once(pm, taught, options):
+    pm.answers(taught[0], ROWS[:300], *options)
+    assert ": 300/300 answers" in pm.stderr
+
+
 def test_other_weights_or_settings_under_the_same_path_give_fresh_answers(pm, models):
     model, data, seen = pm.copy(models["llama3"]), pm.rows(ROWS[:4]), []
 

@@ -56,24 +56,33 @@ def test_greedy_answers_match_the_peer(pm):
     assert pm.answers(SMOL, ROWS[:16], "--mute", "19,20", "--lambda", 0.5) == theirs
 
 
-@pytest.mark.skipif(
-    not torch.cpu.get_capabilities().get("avx512_bf16"), reason="on this CPU, ParamMute computes in f32"
-)
-def test_bf16_stays_closer_to_f32_than_pytorchs(pm, start):
-    rows, tokenizer = ROWS[:4], reference.tokenizer_of(SMOL)
-    exact = reference.gradients(reference.load(SMOL, start), tokenizer, rows)
-    theirs = reference.gradients(reference.load(SMOL, start, torch.bfloat16), tokenizer, rows)
-    pm.inspect(start, rows, pm.folder / "gradient", 1024, 30, precision="bf16")
-    ours = load_file(pm.folder / "gradient/adapter_model.safetensors")
+@pytest.fixture(scope="module")
+def error_of(start):
+    """Of a gradient on the first rows, from PyTorch's in f32."""
+    exact = reference.gradients(reference.load(SMOL, start), reference.tokenizer_of(SMOL), ROWS[:4])
+    size = sum(g.square().sum() for g in exact.values())
+    return lambda found: (sum((found[k] - g).square().sum() for k, g in exact.items()) / size).sqrt()
 
-    def error(gradients):
-        return (
-            sum((gradients[k] - g).square().sum() for k, g in exact.items())
-            / sum(g.square().sum() for g in exact.values())
-        ).sqrt()
 
-    assert error(ours) <= error(theirs)
-    print("gradient errors", error(ours), error(theirs))
+def default_gradient(pm, start):
+    pm.inspect(start, ROWS[:4], pm.folder / "gradient", 1024, 30, precision="bf16")
+    return load_file(pm.folder / "gradient/adapter_model.safetensors")
+
+
+@pytest.mark.skipif(not torch.cpu.get_capabilities().get("avx512_bf16"), reason="this CPU has no bf16")
+def test_bf16_stays_closer_to_f32_than_pytorchs(pm, start, error_of):
+    stock = reference.load(SMOL, start, torch.bfloat16)
+    theirs = error_of(reference.gradients(stock, reference.tokenizer_of(SMOL), ROWS[:4]))
+    ours = error_of(default_gradient(pm, start))
+    assert ours <= theirs
+    print("gradient errors", ours, theirs)
+
+
+def test_16_bit_integers_stay_close_to_f32(pm, start, error_of):
+    pm.env = {"PARAMMUTE_NO_AVX512": "1"}
+    error = error_of(default_gradient(pm, start))
+    assert error < 0.03  # PyTorch's bf16 has been off by 4 to 12%.
+    print("gradient error", error)
 
 
 def test_both_exports_give_the_runs_answers(pm):

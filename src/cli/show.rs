@@ -31,7 +31,11 @@ pub fn quoted(word: impl AsRef<OsStr>) -> String {
 }
 
 pub fn engine<B: Kernels>(engine: &Engine<B>) -> String {
-    let products = if engine.operand == DType::BF16 { "bf16" } else { "f32" };
+    let products = match engine.operand {
+        DType::BF16 => "bf16",
+        _ if engine.fixed_point => "16-bit integer",
+        _ => "f32",
+    };
     let others =
         if team::size() > 1 { format!(", in each of {} processes", team::size()) } else { String::new() };
     format!("{}, with {products} products{others}", engine.name)

@@ -117,7 +117,11 @@ impl<B: Kernels> Case<'_, B> {
         let actual = Host::from_data(actual.cast(DType::F32).into_data(), &Default::default());
         let size = |x: Host| x.square().mean().sqrt().into_scalar();
         let error = size(actual - expected.clone()) / size(expected.clone()).max(0.3);
-        let tolerance = if self.engine.operand == DType::F32 { 3e-5 } else { 1.5e-2 };
+        let tolerance = match self.engine.operand {
+            DType::F32 if self.engine.fixed_point && kernel.starts_with("linear") => 1e-3,
+            DType::F32 => 3e-5,
+            _ => 1.5e-2,
+        };
         self.findings.push(Finding { kernel, error, tolerance });
     }
 
@@ -163,6 +167,7 @@ impl<B: Kernels> Case<'_, B> {
             widths: widths.clone(),
             gain: gain.clone().map(Tensor::from_inner),
             bias: bias.clone().map(Tensor::from_inner),
+            fixed_point: false,
         };
         let (y, expected) = differentiate([&x, &a, &b], &dy, |[x, a, b]| {
             portable::project(x, &linear, Lora { a, b, scale: 0.3 }, residual.clone().map(constant))
@@ -171,8 +176,10 @@ impl<B: Kernels> Case<'_, B> {
         let stored = [DType::BF16, DType::F16, DType::F32][self.count(0..3)];
         let weights = B::frozen(weights.into_iter().map(|weight| weight.cast(stored)).collect(), self.engine);
         let [gain, bias] = [gain, bias].map(|vector| vector.map(|vector| self.exact(&vector)));
-        let (linear, output) =
-            (Linear { weights, widths, gain, bias }, if extras { DType::F32 } else { self.engine.operand });
+        let (linear, output) = (
+            Linear { weights, widths, gain, bias, fixed_point: self.engine.fixed_point },
+            if extras { DType::F32 } else { self.engine.operand },
+        );
         let (lora, residual) =
             (Lora { a: self.exact(&a), b: self.exact(&b), scale: 0.3 }, residual.map(|x| self.exact(&x)));
         let (actual, trace) = B::project(self.operand(&x), &linear, Some(lora), residual, output);

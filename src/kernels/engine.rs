@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, clap::ValueEnum)]
 #[serde(rename_all = "lowercase")]
 pub enum Precision {
-    /// bf16 products where the hardware has them, otherwise f32
+    /// 16-bit products where the hardware has fast ones, otherwise f32
     Bf16,
     /// The exact mode
     F32,
@@ -22,6 +22,8 @@ pub struct Engine<B: Backend> {
     pub precision: Precision,
     /// The type that activations pass between kernels in.
     pub operand: DType,
+    /// Whether linears round their f32 operands to 16-bit integers.
+    pub fixed_point: bool,
     pub memory: ByteSize,
     /// How many tokens make a pass through a model efficient. More only take memory.
     pub pass_tokens: usize,

@@ -33,11 +33,19 @@ pub struct Linear<B: Backend> {
     /// Scales each output, with its LoRA update but not its bias. Muting is a gain, and so is DoRA.
     pub gain: Option<Vector<B>>,
     pub bias: Option<Vector<B>>,
+    /// As [`Engine::fixed_point`].
+    pub fixed_point: bool,
 }
 
 impl<B: Backend> Linear<B> {
     pub fn of(weight: Matrix<B>) -> Self {
-        Self { widths: vec![weight.dims()[0]], weights: vec![weight], gain: None, bias: None }
+        Self {
+            widths: vec![weight.dims()[0]],
+            weights: vec![weight],
+            gain: None,
+            bias: None,
+            fixed_point: false,
+        }
     }
 
     /// Each projection's columns of the output.

@@ -179,7 +179,7 @@ impl<B: Kernels> Decoder<B> {
     pub fn logits(&self, state: &Var<B>) -> Matrix<B> {
         B::project(
             self.for_head(state).inner(),
-            &Linear::of(self.weights.head.clone()),
+            &Linear { fixed_point: self.engine.fixed_point, ..Linear::of(self.weights.head.clone()) },
             None,
             None,
             DType::F32,

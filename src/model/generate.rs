@@ -12,7 +12,7 @@ use super::rule::Rule;
 use crate::data::forest::{Forest, groups};
 use crate::kernels::Kernels;
 use crate::kernels::autodiff::{Var, take_rows};
-use crate::progress::{self, Task};
+use crate::progress::{self, Portion, Task};
 use crate::team;
 
 #[derive(Serialize)]
@@ -63,13 +63,14 @@ impl Generation<'_> {
         let mut forest = Forest::new(
             &iproduct!(views.clone(), wave).map(|(view, &answer)| prompts[answer][view]).collect_vec(),
         );
-        let mut cache = decoder.cache(forest.slots() + forest.paths.len() * self.max_new_tokens);
+        let slots = forest.slots() + forest.paths.len() * self.max_new_tokens;
+        let (mut cache, mut portion) = (decoder.cache(slots), Portion::new(task, wave.len(), slots));
         let (mut read, mut open) = (0, (0..wave.len()).collect_vec());
         while !open.is_empty() {
             let last_slot = |each| *forest.paths[sequence(each)].last().expect("prompts are not empty");
             let ends = iproduct!(views.clone(), open.iter().copied()).map(last_slot).collect_vec();
             let unread = std::mem::replace(&mut read, forest.slots())..forest.slots();
-            let state = final_states(decoder, &forest, unread, &ends, &mut cache);
+            let state = final_states(decoder, &forest, unread, &ends, &mut cache, &mut portion);
             ensure!(
                 B::global_norm(&[state.clone().inner()]).is_finite(),
                 "the model's activations are not finite; check its weights, its adapter and λ"
@@ -81,7 +82,8 @@ impl Generation<'_> {
                 let (answer, stopped) = (&mut answers[wave[member]], self.stops.contains(&token));
                 answer.extend((!stopped).then_some(token));
                 if stopped || answer.len() == self.max_new_tokens {
-                    task.advance(1);
+                    let tokens_read = answer.len() - usize::from(!stopped);
+                    portion.advance(views.len() * (self.max_new_tokens - tokens_read));
                 } else {
                     views.clone().for_each(|view| forest.extend(sequence((view, member)), &[token]));
                     open.push(member);
@@ -99,6 +101,7 @@ fn final_states<B: Kernels>(
     slots: Range<usize>,
     wanted: &[u32],
     cache: &mut Cache<B>,
+    portion: &mut Portion,
 ) -> Var<B> {
     let (mut read, mut states) = (Vec::new(), Vec::new());
     for start in slots.clone().step_by(decoder.pass_tokens()) {
@@ -110,11 +113,12 @@ fn final_states<B: Kernels>(
             .filter(|&slot| piece.contains(&(slot as usize)))
             .chain([piece.end as u32 - 1]);
         let outputs = outputs.sorted().dedup().collect_vec();
-        let batch = forest.batch(piece, &outputs);
+        let batch = forest.batch(piece.clone(), &outputs);
         let mut pass = decoder.pass(&batch);
         pass.cache = Some(cache);
         states.push(decoder.forward(&mut pass));
         read.extend(outputs);
+        portion.advance(piece.len());
     }
     take_rows(
         &Var::cat(states, 0),

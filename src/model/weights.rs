@@ -115,6 +115,7 @@ impl<B: Kernels> Loader<'_, B> {
                 widths,
                 gain: None,
                 bias: config.has_bias(site).then(|| Tensor::cat(biases, 0)),
+                fixed_point: self.engine.fixed_point,
             });
         }
         let module = |name: &str| format!("model.layers.{index}.{name}");

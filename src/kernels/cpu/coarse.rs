@@ -11,18 +11,17 @@ use itertools::izip;
 use rayon::prelude::*;
 
 use super::isa::{ISA, vectorised};
+use super::math::nearest;
 use super::pack::{Line, PANEL, Panels, Right};
-use super::product::{Factor, pieces};
+use super::product::{Factor, Prepared, pieces};
 use super::tile::{Sums, TILE_ROWS};
-use super::view::View;
+use super::view::Dense;
 
 const GROUP: usize = 128;
 /// The depth that is mixed together.
 const BLOCK: usize = 64;
 /// A group of a panel: a line for each four of its depth, then one of scales.
 const LINES: usize = GROUP / 4 + 1;
-/// Adding this leaves the nearest integer in the low bits.
-const ROUND: f32 = 12_582_912.0;
 
 /// Part of a row of the left operand.
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -78,15 +77,16 @@ impl Group {
         let (scale, inverse) = scales(values.iter().fold(0, |top, &value| magnitude(value).max(top)));
         let mut sum = 0;
         for (byte, value) in self.values.as_flattened_mut().iter_mut().zip(values) {
-            *byte = value.mul_add(inverse, ROUND).to_bits() as u8;
+            *byte = nearest(*value, inverse) as u8;
             sum += i32::from(*byte as i8);
         }
         (self.scale, self.start) = (scale / 8.0, -128 * sum);
     }
 }
 
-impl Quantised {
-    pub fn new(view: View) -> Self {
+impl Prepared for Quantised {
+    fn new(matrix: &Dense, columns: Range<usize>) -> Self {
+        let view = matrix.view().columns(columns);
         let stride = view.columns.div_ceil(GROUP);
         let mut groups = vec![Group::zeroed(); view.rows * stride];
         groups.par_chunks_mut(stride).enumerate().with_min_len(16).for_each(|(row, groups)| {
@@ -101,7 +101,7 @@ impl Quantised {
         Self { groups, depth: view.columns }
     }
 
-    pub fn factor(&self) -> Coarse<'_> {
+    fn factor(&self) -> impl Factor {
         let stride = self.depth.div_ceil(GROUP);
         Coarse { groups: &self.groups, stride, rows: self.groups.len() / stride, depth: self.depth }
     }
@@ -109,7 +109,7 @@ impl Quantised {
 
 /// Part of a [`Quantised`] matrix.
 #[derive(Clone, Copy)]
-pub struct Coarse<'a> {
+struct Coarse<'a> {
     groups: &'a [Group],
     stride: usize,
     rows: usize,
@@ -177,10 +177,8 @@ fn pack_group(rows: &mut [[f32; PANEL]], lines: &mut [Line]) {
     }
     for (line, rows) in lines.iter_mut().zip(rows.as_chunks::<4>().0) {
         for column in 0..PANEL {
-            let byte = |place: usize| {
-                (rows[place][column].mul_add(inverses[column], ROUND + 128.0).to_bits() & 0xff) << (8 * place)
-            };
-            line.0[column] = byte(0) | byte(1) | byte(2) | byte(3);
+            let byte = |place: usize| (nearest(rows[place][column], inverses[column]) & 0xff) << (8 * place);
+            line.0[column] = (byte(0) | byte(1) | byte(2) | byte(3)) ^ 0x8080_8080;
         }
     }
 }

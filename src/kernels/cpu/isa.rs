@@ -8,6 +8,8 @@ pub struct Isa {
     pub arch: Arch,
     /// AVX-512 with its bf16 and 8-bit dot products.
     pub has_dots: bool,
+    /// AVX2 and nothing wider, where 16-bit integers are the fastest to multiply.
+    pub has_fixed: bool,
 }
 
 pub static ISA: LazyLock<Isa> = LazyLock::new(detect);
@@ -19,12 +21,12 @@ fn detect() -> Isa {
         None => Arch::new(),
     };
     let has_dots = is_x86_feature_detected!("avx512bf16") && is_x86_feature_detected!("avx512vnni");
-    Isa { arch, has_dots: matches!(arch, Arch::V4(_)) && has_dots }
+    Isa { arch, has_dots: matches!(arch, Arch::V4(_)) && has_dots, has_fixed: matches!(arch, Arch::V3(_)) }
 }
 
 #[cfg(not(target_arch = "x86_64"))]
 fn detect() -> Isa {
-    Isa { arch: Arch::new(), has_dots: false }
+    Isa { arch: Arch::new(), has_dots: false, has_fixed: false }
 }
 
 /// The name of the instructions in use.

@@ -1,13 +1,10 @@
 //! A frozen linear with LoRA. Gain, bias and residual are applied as the sums leave the product.
 
-use burn::tensor::DType;
-
-use super::coarse::Quantised;
 use super::isa::vectorised;
 use super::math::Operand;
 use super::output::by_rows;
 use super::pack::{Left, Right};
-use super::product::{Terms, product, unchanged};
+use super::product::{Prepared, pieces, product, unchanged};
 use super::view::Dense;
 use super::{Cpu, Matrix, Vector};
 use crate::kernels::{Linear, Lora, LoraTrace};
@@ -17,32 +14,28 @@ fn scaled(scale: f32) -> impl Fn(usize, usize, &mut [f32]) + Sync {
     move |_, _, sums| sums.iter_mut().for_each(|sum| *sum *= scale)
 }
 
-pub fn forward<E: Operand, O: Operand>(
+/// From activations in `E` to those in `O`, by products of the kind `P`.
+pub fn forward<E: Operand, P: Prepared, O: Operand>(
     x: Matrix,
     linear: &Linear<Cpu>,
     lora: Option<Lora<Cpu>>,
     residual: Option<Matrix>,
 ) -> (Matrix, Option<LoraTrace<Cpu>>) {
-    let input = Dense::of(&x);
-    let input = Left::<E>::new(input.view());
+    let input = P::whole(&Dense::new(x));
     let update = lora.as_ref().map(|lora| {
-        let a = Dense::of(&lora.a);
-        (
-            product::<Left<E>, E>(&[vec![(input, Right::Transposed(a.view()))]], None, scaled(lora.scale)),
-            Dense::of(&lora.b),
-        )
+        let (a, rank) = (Dense::of(&lora.a), lora.b.dims()[0]);
+        let low =
+            product::<_, E>(&[vec![(input.factor(), Right::Transposed(a.view()))]], None, scaled(lora.scale));
+        let parts: Vec<_> = pieces(0..a.view().rows, rank).map(|part| P::new(&low, part)).collect();
+        (low, parts, Dense::of(&lora.b))
     });
     let weights: Vec<Dense> = linear.weights.iter().map(Dense::of).collect();
-    let parts: Vec<Terms<Left<E>>> = (linear.parts().zip(&weights).enumerate())
+    let parts: Vec<_> = (linear.parts().zip(&weights).enumerate())
         .map(|(part, (columns, weight))| {
-            let update = update.as_ref().map(|(low, b)| {
-                let rank = b.view().rows;
-                (
-                    Left::new(low.view().columns(part * rank..(part + 1) * rank)),
-                    Right::Plain(b.view().columns(columns)),
-                )
-            });
-            update.into_iter().chain([(input, Right::Transposed(weight.view()))]).collect()
+            let update = update
+                .as_ref()
+                .map(|(_, low, b)| (low[part].factor(), Right::Plain(b.view().columns(columns))));
+            update.into_iter().chain([(input.factor(), Right::Transposed(weight.view()))]).collect()
         })
         .collect();
 
@@ -50,7 +43,7 @@ pub fn forward<E: Operand, O: Operand>(
         [linear.gain.as_ref().map(Dense::of), linear.bias.as_ref().map(Dense::of), residual.map(Dense::new)];
     let [gain, bias, residual] = dense.each_ref().map(|dense| dense.as_ref().map(Dense::values::<f32>));
     let width = linear.widths.iter().sum::<usize>();
-    let y = product::<Left<E>, O>(
+    let y = product::<_, O>(
         &parts,
         None,
         #[inline(always)]
@@ -68,7 +61,8 @@ pub fn forward<E: Operand, O: Operand>(
             }
         },
     );
-    let trace = lora.zip(update).map(|(lora, (low, _))| LoraTrace { lora, low: low.into_matrix() });
+    let trace =
+        lora.zip(update.as_ref()).map(|(lora, (low, ..))| LoraTrace { lora, low: low.clone().into_matrix() });
     (y.into_matrix(), trace)
 }
 
@@ -91,7 +85,8 @@ fn operand<E: Operand>(dy: Matrix, gain: Option<&Vector>) -> Dense {
     })
 }
 
-pub fn backward<E: Operand>(
+/// The input's gradient takes products of the kind `Q`, which may be less exact than `P`.
+pub fn backward<E: Operand, P: Prepared, Q: Prepared>(
     linear: &Linear<Cpu>,
     LoraTrace { lora, low }: LoraTrace<Cpu>,
     x: Matrix,
@@ -110,10 +105,14 @@ pub fn backward<E: Operand>(
     // Tokens that no loss depends on, such as those of a row whose hinge is at zero, cost no products.
     let live: Vec<bool> = (0..dy.rows).map(|row| is_live(dy.row::<E>(row))).collect();
 
-    let through_b = columns.iter().map(|columns| {
-        vec![(Left::new(dy.columns(columns.clone())), Right::Transposed(b.columns(columns.clone())))]
-    });
-    let dlow = product::<Left<E>, E>(&through_b.collect::<Vec<_>>(), Some(&live), scaled(lora.scale));
+    let dlow = {
+        let parts: Vec<_> = columns.iter().map(|columns| P::new(&dense[0], columns.clone())).collect();
+        let through_b = parts
+            .iter()
+            .zip(&columns)
+            .map(|(dy, columns)| vec![(dy.factor(), Right::Transposed(b.columns(columns.clone())))]);
+        product::<_, E>(&through_b.collect::<Vec<_>>(), Some(&live), scaled(lora.scale))
+    };
     let (da, db) = rayon::join(
         || {
             let mut buffer = Vec::new();
@@ -137,20 +136,11 @@ pub fn backward<E: Operand>(
     );
     let dx = want_dx.then(|| {
         let weights: Vec<Dense> = linear.weights.iter().map(Dense::of).collect();
-        let lefts =
-            std::iter::once(dlow.view()).chain(columns.into_iter().map(|columns| dy.columns(columns)));
+        let parts = columns.into_iter().map(|columns| Q::new(&dense[0], columns));
+        let lefts: Vec<_> = std::iter::once(Q::whole(&dlow)).chain(parts).collect();
         let rights = std::iter::once(a).chain(weights.iter().map(Dense::view)).map(Right::Plain);
-        if E::dtype() == DType::BF16 {
-            let lefts: Vec<_> = lefts.map(Quantised::new).collect();
-            product::<_, E>(
-                &[lefts.iter().map(Quantised::factor).zip(rights).collect()],
-                Some(&live),
-                unchanged,
-            )
-        } else {
-            product::<_, E>(&[lefts.map(Left::<E>::new).zip(rights).collect()], Some(&live), unchanged)
-        }
-        .into_matrix()
+        product::<_, E>(&[lefts.iter().map(Q::factor).zip(rights).collect()], Some(&live), unchanged)
+            .into_matrix()
     });
     (dx, [da.into_matrix(), db.into_matrix()])
 }

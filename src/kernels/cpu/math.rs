@@ -44,6 +44,12 @@ pub fn convert<S: Operand, T: Operand>(source: &[S], target: &mut [T]) {
     }
 }
 
+/// `value · factor` rounded to an integer, in the low bits, for results within ±2²².
+#[inline(always)]
+pub fn nearest(value: f32, factor: f32) -> u32 {
+    value.mul_add(factor, 12_582_912.0).to_bits()
+}
+
 /// eˣ to about one unit in the last place. It saturates beyond ±80, short of subnormals.
 #[inline(always)]
 pub fn exp(x: f32) -> f32 {

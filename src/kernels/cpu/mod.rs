@@ -6,6 +6,7 @@
 mod adamw;
 mod attention;
 mod coarse;
+mod fixed;
 mod isa;
 mod linear;
 mod logits;
@@ -15,6 +16,7 @@ mod pack;
 mod product;
 mod rowwise;
 mod tile;
+mod transpose;
 mod view;
 
 use std::sync::Arc;
@@ -23,6 +25,9 @@ use burn::tensor::DType;
 use bytesize::ByteSize;
 use half::bf16;
 
+use self::coarse::Quantised;
+use self::fixed::Rounded;
+use self::product::InPlace;
 use super::{
     AdamW, Contrast, Engine, Heads, Kernels, Linear, Lora, LoraTrace, Precision, Rotation, Span, Trained,
 };
@@ -51,6 +56,7 @@ pub fn open(precision: Precision) -> Engine<Cpu> {
         name: format!("the CPU ({}, threads: {})", isa::instructions(), rayon::current_num_threads()),
         precision,
         operand: if precision == Precision::Bf16 && isa::ISA.has_dots { DType::BF16 } else { DType::F32 },
+        fixed_point: precision == Precision::Bf16 && isa::ISA.has_fixed,
         memory: ByteSize(memory),
         pass_tokens: 1024,
         pass_values: 0,
@@ -86,11 +92,13 @@ impl Kernels for Cpu {
         residual: Option<Matrix>,
         dtype: DType,
     ) -> (Matrix, Option<LoraTrace<Cpu>>) {
-        match (x.dtype(), dtype) {
-            (DType::BF16, DType::BF16) => linear::forward::<bf16, bf16>(x, linear, lora, residual),
-            (DType::BF16, _) => linear::forward::<bf16, f32>(x, linear, lora, residual),
-            _ => linear::forward::<f32, f32>(x, linear, lora, residual),
-        }
+        let forward = match (x.dtype(), dtype) {
+            (DType::BF16, DType::BF16) => linear::forward::<bf16, InPlace<bf16>, bf16>,
+            (DType::BF16, _) => linear::forward::<bf16, InPlace<bf16>, f32>,
+            _ if linear.fixed_point => linear::forward::<f32, Rounded, f32>,
+            _ => linear::forward::<f32, InPlace<f32>, f32>,
+        };
+        forward(x, linear, lora, residual)
     }
 
     fn project_backward(
@@ -100,7 +108,12 @@ impl Kernels for Cpu {
         dy: Matrix,
         want_dx: bool,
     ) -> (Option<Matrix>, [Matrix; 2]) {
-        with_operand!(x.dtype(), linear::backward(linear, trace, x, dy, want_dx))
+        let backward = match x.dtype() {
+            DType::BF16 => linear::backward::<bf16, InPlace<bf16>, Quantised>,
+            _ if linear.fixed_point => linear::backward::<f32, Rounded, Rounded>,
+            _ => linear::backward::<f32, InPlace<f32>, InPlace<f32>>,
+        };
+        backward(linear, trace, x, dy, want_dx)
     }
 
     fn norm_heads(qkv: Matrix, heads: Heads, weights: &Matrix, epsilon: f32, dy: Option<Matrix>) -> Matrix {

@@ -10,6 +10,7 @@ use bytemuck::{Pod, Zeroable};
 
 use super::isa::vectorised;
 use super::math::Operand;
+use super::transpose::{GROUP, transpose};
 use super::view::View;
 
 /// The columns of a panel: four AVX-512 vectors.
@@ -80,8 +81,13 @@ impl Panels {
     }
 
     pub fn pack<E: Operand>(&mut self, right: Right) {
+        self.pack_with_spare::<E>(right, 0);
+    }
+
+    /// Leaves `spare` lines at the end of each panel.
+    pub fn pack_with_spare<E: Operand>(&mut self, right: Right, spare: usize) {
         let steps = right.depth().div_ceil(E::PER_WORD);
-        let (lines, buffer) = self.room(steps, right.columns());
+        let (lines, buffer) = self.room(steps + spare, right.columns());
         match right {
             Right::Plain(view) => {
                 let view = converted::<E>(view, buffer);
@@ -89,7 +95,7 @@ impl Panels {
                     for step in 0..steps {
                         view.prefetch((step + STEPS_AHEAD) * E::PER_WORD..(step + STEPS_AHEAD + 1) * E::PER_WORD);
                         for (panel, first) in (0..view.columns).step_by(PANEL).enumerate() {
-                            interleave::<E>(view, step, first, &mut lines[panel * steps + step].0);
+                            interleave::<E>(view, step, first, &mut lines[panel * (steps + spare) + step].0);
                         }
                     }
                 }
@@ -97,7 +103,7 @@ impl Panels {
             Right::Transposed(view) => {
                 for first in (0..view.rows).step_by(GROUP) {
                     let group = converted::<E>(view.rows(first..view.rows.min(first + GROUP)), buffer);
-                    let panel = &mut lines[first / PANEL * steps..][..steps];
+                    let panel = &mut lines[first / PANEL * (steps + spare)..][..steps];
                     transpose(group, panel, first % PANEL);
                 }
             }
@@ -106,6 +112,10 @@ impl Panels {
 
     pub fn panel(&self, index: usize) -> &[Line] {
         &self.lines[index * self.steps..][..self.steps]
+    }
+
+    pub fn panel_mut(&mut self, index: usize) -> &mut [Line] {
+        &mut self.lines[index * self.steps..][..self.steps]
     }
 }
 
@@ -135,56 +145,6 @@ fn interleave<E: Operand>(view: View, step: usize, first: usize, words: &mut [u3
         for (word, (low, high)) in words.iter_mut().zip(row.iter().zip(&view.row::<E>(2 * step + 1)[first..]))
         {
             *word = low.widen().to_bits() >> 16 | high.widen().to_bits();
-        }
-    }
-}
-
-/// Rows are transposed this many at a time.
-const GROUP: usize = 16;
-
-/// Writes the words of each row of `group` down a column of `panel`, from column `first` on.
-fn transpose(group: View, panel: &mut [Line], first: usize) {
-    let rows: [&[u8]; GROUP] = std::array::from_fn(|row| group.row_bytes(row.min(group.rows - 1)));
-    #[cfg(target_arch = "x86_64")]
-    if let pulp::Arch::V4(_) = super::isa::ISA.arch {
-        // SAFETY: this CPU has AVX-512.
-        return unsafe { transpose_avx512(rows, panel, first) };
-    }
-    // Only f32 comes here, so rows are whole words.
-    let rows = rows.map(|row| &bytemuck::cast_slice::<u8, u32>(row)[..panel.len()]);
-    for (step, line) in panel.iter_mut().enumerate() {
-        line.0[first..first + GROUP].iter_mut().zip(&rows).for_each(|(word, row)| *word = row[step]);
-    }
-}
-
-#[cfg(target_arch = "x86_64")]
-#[target_feature(enable = "avx512f,avx512bw")]
-fn transpose_avx512(rows: [&[u8]; GROUP], panel: &mut [Line], first: usize) {
-    use std::arch::x86_64::*;
-    let low = _mm512_setr_epi32(0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23);
-    let high = _mm512_add_epi32(low, _mm512_set1_epi32(8));
-    // The CPU does not foresee sixteen short streams, and generation is bound by this memory.
-    let next_group =
-        rows[1].as_ptr().addr().wrapping_sub(rows[0].as_ptr().addr()).wrapping_mul(GROUP) as isize;
-    for (block, lines) in panel.chunks_mut(GROUP).enumerate() {
-        let offset = block * 64;
-        let present = u64::MAX >> (64 - (rows[0].len() - offset).min(64));
-        let mut square = [_mm512_setzero_si512(); GROUP];
-        for (vector, row) in square.iter_mut().zip(rows) {
-            _mm_prefetch::<_MM_HINT_T1>(row.as_ptr().wrapping_add(offset).wrapping_offset(next_group).cast());
-            // SAFETY: the rows are equally long, and the mask stops at their end.
-            *vector = unsafe { _mm512_maskz_loadu_epi8(present, row.as_ptr().add(offset).cast()) };
-        }
-        // Four perfect shuffles of a 16 × 16 square transpose it.
-        for _ in 0..4 {
-            let before = square;
-            for pair in 0..GROUP / 2 {
-                square[2 * pair] = _mm512_permutex2var_epi32(before[pair], low, before[pair + 8]);
-                square[2 * pair + 1] = _mm512_permutex2var_epi32(before[pair], high, before[pair + 8]);
-            }
-        }
-        for (line, vector) in lines.iter_mut().zip(square) {
-            line.0[first..first + GROUP].copy_from_slice(&bytemuck::cast::<_, [u32; GROUP]>(vector));
         }
     }
 }

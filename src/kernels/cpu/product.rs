@@ -1,6 +1,7 @@
 //! Matrix products on all cores, blocked for the caches.
 
 use std::cell::RefCell;
+use std::marker::PhantomData;
 use std::ops::Range;
 
 use rayon::prelude::*;
@@ -50,6 +51,29 @@ impl<E: Operand> Factor for Left<'_, E> {
 
     fn multiply(self, right: &Panels, columns: usize, sums: Sums) {
         multiply(self, right, columns, sums);
+    }
+}
+
+/// Some columns of a matrix, in the form that a kind of product takes its left operand in.
+pub trait Prepared: Sized {
+    fn new(matrix: &Dense, columns: Range<usize>) -> Self;
+    fn factor(&self) -> impl Factor;
+
+    fn whole(matrix: &Dense) -> Self {
+        Self::new(matrix, 0..matrix.view().columns)
+    }
+}
+
+/// For products in the type that the matrix has.
+pub struct InPlace<E>(Dense, Range<usize>, PhantomData<E>);
+
+impl<E: Operand> Prepared for InPlace<E> {
+    fn new(matrix: &Dense, columns: Range<usize>) -> Self {
+        Self(matrix.clone(), columns, PhantomData)
+    }
+
+    fn factor(&self) -> impl Factor {
+        Left::<E>::new(self.0.view().columns(self.1.clone()))
     }
 }
 

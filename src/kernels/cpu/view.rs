@@ -10,6 +10,7 @@ use super::math::{Operand, convert};
 use super::{Cpu, Matrix};
 
 /// A tensor whose elements lie row after row.
+#[derive(Clone)]
 pub struct Dense(FlexTensor);
 
 impl Dense {

@@ -45,6 +45,7 @@ pub fn open(precision: Precision, turn: usize) -> Result<Engine<Cuda>> {
         name: format!("{} (CUDA device {index})", card.name().map_err(failed)?),
         precision,
         operand: if precision == Precision::Bf16 && major >= 8 { DType::BF16 } else { DType::F32 },
+        fixed_point: false,
         memory,
         pass_tokens: 8192,
         pass_values: 3 << 23,

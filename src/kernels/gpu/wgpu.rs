@@ -53,6 +53,7 @@ pub fn open(precision: Precision, turn: usize, or_software: bool) -> Result<Engi
         name: format!("{} (wgpu, {:?})", info.name, info.backend),
         precision,
         operand: DType::F32,
+        fixed_point: false,
         memory,
         pass_tokens: 2048,
         pass_values: 0,

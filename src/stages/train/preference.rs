@@ -89,7 +89,11 @@ pub fn against_belief<B: Kernels>(job: &Job, base: &Respondent<B>) -> Result<Vec
         .filter_map(|example| Some((example, given(example).or_else(|| elicited(example))?)));
     wrong
         .map(|(example, wrong)| {
-            Ok((example, [job.examples[example].answer.clone(), job.base.chat.answer(&wrong)?]))
+            let (chat, gold) = (&job.base.chat, &job.examples[example].answer);
+            // Or a quoted answer's space alone would tell the two apart.
+            let is_spaced = job.recipe.prompt.quote && chat.spelling(gold)?.starts_with(' ');
+            let wrong = if is_spaced { format!(" {}", wrong.trim_start()) } else { wrong };
+            Ok((example, [gold.clone(), chat.answer(&wrong)?]))
         })
         .collect()
 }
