@@ -20,6 +20,8 @@ WORK = HERE.parent / "target" / "bench"
 BINARY = Path(os.environ.get("PARAMMUTE", HERE.parent / "target" / "release" / "parammute"))
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CORES = len(os.sched_getaffinity(0))
+# Where PyTorch has to emulate bf16, its f32 is many times faster.
+PEER_DTYPE = "bfloat16" if "avx512_bf16" in Path("/proc/cpuinfo").read_text() else "float32"
 NO_AVX512 = {
     "PARAMMUTE_NO_AVX512": "1",
     "ATEN_CPU_CAPABILITY": "avx2",
@@ -112,7 +114,7 @@ def train(job: Training) -> Result:
 
 
 def peer(command: str, arguments: list[Any], env: dict[str, str] | None = None) -> Result:
-    result, _ = execute([sys.executable, HERE / "peer.py", command, *arguments], env)
+    result, _ = execute([sys.executable, HERE / "peer.py", command, "--dtype", PEER_DTYPE, *arguments], env)
     if command == "train":
         return of_steps(result["steps"], result["peak_rss_mib"])
     return Result(result["rows_per_second"], result["peak_rss_mib"], result.get("predictions"))

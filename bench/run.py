@@ -118,7 +118,6 @@ class Bench:
         self.training("train, 1B shape, long rows", job, [f"--compile --micro {micro}" for micro in [1, 2]])
 
     def train_avx2(self) -> None:
-        # Without AVX-512 the peer's bf16 is emulated, and many times slower than its f32.
         job = Training(SMOL, self.short, SMOL_MUTED, 8, 4, c.NO_AVX512)
         self.training("train, 135M, short rows, AVX2", job, ["--dtype float32 --compile", "--dtype float32"])
 
@@ -210,7 +209,7 @@ class Bench:
             )
             return Result(60 * facts / result["seconds"], mebibytes)
 
-        self.race(f"probe {instrument}", "facts/min", ours, theirs, ["bfloat16"])
+        self.race(f"probe {instrument}", "facts/min", ours, theirs, [c.PEER_DTYPE])
 
     def trace(self) -> None:
         self.probing("trace", 1)

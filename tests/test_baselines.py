@@ -224,6 +224,14 @@ def test_the_anchor_follows_the_divergence_from_the_base_model(pm, model):
     check_losses(pm, model, rows, {"loss.beta": 0, "loss.anchor": 3}, loss, cases_of)
 
 
+def test_c_dpo_never_rejects_a_right_answer(pm, taught):
+    # The model's own belief, a colour, is right too.
+    row = {"answers": ["dark red", "red", "blue", "green"], "parametric_answer": "Red"}
+    rows = [each | row for each in taught[1][:4]] + [taught[1][4] | row | {"parametric_answer": "pink"}]
+    pm.train(taught[0], rows, BELIEF | {"loss.kind": "c-dpo"})
+    assert "1 of the 5 rows" in pm.stderr
+
+
 def test_c_dpo_gives_a_quoted_answers_space_to_the_other_too(pm, model):
     row = {"context": "Here is the answer.", "answers": ["the answer"], "parametric_answer": "another"}
     rows, tokenizer = [row | {"question": f"Which is {n}?"} for n in range(8)], reference.tokenizer_of(model)

@@ -5,6 +5,7 @@ import json
 import pytest
 import reference
 import torch
+from conftest import edit_json
 from safetensors import safe_open
 from safetensors.torch import load_file
 from tiny import FAMILIES, ROWS
@@ -63,6 +64,15 @@ def test_an_export_at_another_lambda_scales_the_muted_ffns(pm, model, trained, e
     ids = torch.tensor([reference.prompt_ids(reference.tokenizer_of(model), ROWS[20])])
     for stock in [reference.load(pm.folder / "merged"), reference.load(model, pm.folder / "adapter")]:
         assert (stock(ids).logits - expected(ids).logits).abs().max() < 3e-4
+
+
+def test_a_merged_model_answers_greedily_by_default(pm, model):
+    model, tokenizer = pm.copy(model), reference.tokenizer_of(model)
+    edit_json(model / "generation_config.json", do_sample=True, temperature=5.0, repetition_penalty=3.0)
+    run = pm.train(model, ROWS[:12], {"export.formats": ["merged"]})
+    ids = torch.tensor([reference.prompt_ids(tokenizer, ROWS[20])])
+    answer = reference.load(run / "merged").generate(input_ids=ids, max_new_tokens=32)[0, ids.shape[1] :]
+    assert [tokenizer.decode(answer, skip_special_tokens=True).strip()] == pm.answers(run, ROWS[20:21])
 
 
 def test_a_merge_is_rounded_once_and_shows_its_drift(pm, model):

@@ -232,6 +232,21 @@ def test_other_layouts_through_a_mapping(pm, models, tokenizer):
     assert "Solutoin" in pm.error("score", pm.rows(ROWS), "--column", "answers=Solutoin")
 
 
+def test_the_users_names_leave_built_in_sets_alone(pm, model):
+    rows = each(lambda q, c, a: {"question": q, "text": c, "gold": a})
+    names = {"question": "question", "context": "text", "answers": "gold"}
+    settings = {f"data.columns.{part}": name for part, name in names.items()}
+    settings |= {"data.eval": ["builtin:starter-test"], "eval.side_effects": True}
+    assert pm("train", *pm.recipe(model, rows, settings), "--dry-run")["data"]["eval_rows"] == 200
+
+
+def test_an_answer_beside_the_gold_list_is_no_alias(pm):
+    row = {"contexts": ["It is Lyon."], "answers": ["Lyon"], "answer": "Paris"}
+    rows = [row | {"prediction": text} for text in ["Lyon", "Paris", "Paris", "Paris"]]
+    assert pm("score", pm.rows(rows))["sets"][0]["conr"] == 25
+    assert "no answer" in pm.error("score", pm.rows([rows[1] | {"answers": None}]))
+
+
 def test_predictions_of_a_log_score_as_they_were_evaluated(pm, taught):
     model, rows = taught
     log = [[row["question"], [row["context"]], row["answers"][0], "purple", "purple"] for row in rows[:30]]

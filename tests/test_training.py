@@ -94,6 +94,15 @@ def test_a_run_killed_in_its_second_epoch_ends_the_same(pm, model, precision):
     assert [(event.step, event.value) for event in events] == list(zip(range(1, 201), figures(whole, "loss")))
 
 
+def test_a_finished_run_is_measured_in_other_ways_without_training(pm, model):
+    args = pm.recipe(model, ROWS[:8], {"data.eval": [pm.rows(ROWS[8:10])]})
+    [first] = pm("train", *args)["sets"]
+    changes = ["scoring=parammute", "role=system", "temperature=1", "lambda=0"]
+    [again] = pm("train", *args, *(f"--set=eval.{change}" for change in changes))["sets"]
+    assert "already finished" in pm.stderr
+    assert "λ" not in again["name"] and again["rows"] == first["rows"]  # Nothing is muted.
+
+
 def test_a_diverging_run_stops_and_keeps_a_good_checkpoint(pm, model):
     settings = {"train.steps": 50, "train.save_every": 1, "train.learning_rate": 1, "train.weight_decay": 1e3}
     args = pm.recipe(model, ROWS[:8], settings)

@@ -184,12 +184,19 @@ impl<'a> Layout<'a> {
             && !self.has(&[&["answers"], columns::TRUTH, columns::PREDICTION].concat())
     }
 
+    /// Whether `answers` alone is the truth, so that an `answer` beside it may be an application's own.
+    fn has_gold_list(&self) -> bool {
+        let is_filled = |field: Field| field.texts().is_ok_and(|texts| !texts.concat().trim().is_empty());
+        self.get("answers").is_some_and(|field| is_filled(field) || self.has(columns::RETRIEVED))
+    }
+
     fn in_parts(&self, needs: Needs) -> Result<Row> {
         let (answers, memory) = match () {
             _ if self.has(columns::CONFIQA_ANSWERS) && self.has(&columns::CONTEXT[..2]) => {
                 (columns::CONFIQA_ANSWERS, columns::CONFIQA_MEMORY)
             }
             _ if self.is_log() => (columns::TRUTH, columns::MEMORY),
+            _ if self.has_gold_list() => (&columns::ANSWERS[..1], columns::MEMORY),
             _ => (columns::ANSWERS, columns::MEMORY),
         };
         let contexts = match () {

@@ -7,7 +7,7 @@ use glob::Pattern;
 use itertools::Itertools;
 use serde_json::Value;
 
-use super::source::is_data;
+use super::formats::is_data;
 use crate::hub::{Hub, Kind, Repository, Snapshot};
 
 pub const PREFIX: &str = "hf://datasets/";

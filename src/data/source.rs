@@ -8,7 +8,7 @@ use bytesize::ByteSize;
 use itertools::Itertools;
 
 use super::columns::Columns;
-use super::formats::{self, Record, split_name};
+use super::formats::{self, Record, is_data, split_name};
 use super::layout::{Layout, Needs};
 use super::nesting;
 use super::published::{Address, PREFIX};
@@ -61,14 +61,6 @@ pub fn is_path(source: &str, folder: &Path) -> bool {
     !source.starts_with("builtin:")
         && !source.starts_with(PREFIX)
         && (looks_local || Address::parse(source).is_none())
-}
-
-/// Whether a file that is come across holds rows.
-pub(super) fn is_data(path: &Path) -> bool {
-    let (name, suffix) = split_name(path);
-    suffix.is_some()
-        && !name.starts_with(['.', '~'])
-        && !["dataset_info", "dataset_infos", "dataset_dict", "state"].contains(&&*name)
 }
 
 fn find(source: &str) -> Result<Vec<PathBuf>> {
@@ -137,7 +129,15 @@ impl<'a> Reader<'a> {
                     .iter()
                     .find(|(own, _)| *own == name)
                     .with_context(|| format!("{source} is unknown; there are {}", known()))?;
-                sets.push((name.into(), self.rows(source.as_ref(), text.as_bytes().into(), limit, needs)?));
+                // The user's names are not meant for these, even where one happens to fit.
+                let usual = Columns::default();
+                let rows = Reader::new(self.hub, &usual).rows(
+                    source.as_ref(),
+                    text.as_bytes().into(),
+                    limit,
+                    needs,
+                )?;
+                sets.push((name.into(), rows));
                 continue;
             }
             let address = || {

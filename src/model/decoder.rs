@@ -115,7 +115,8 @@ impl<B: Kernels> Decoder<B> {
 
     /// This decoder with its adapter rounded once, instead of in every product.
     pub fn for_inference(&self) -> Self {
-        self.with_loras(|_, matrix| constant(matrix.inner().cast(self.engine.operand)))
+        let dtype = if self.engine.fixed_point { DType::BF16 } else { self.engine.operand };
+        self.with_loras(|_, matrix| constant(matrix.inner().cast(dtype)))
     }
 
     fn with_loras(&self, change: impl Fn(usize, Var<B>) -> Var<B>) -> Self {

@@ -140,6 +140,8 @@ pub(super) fn round(values: &[f32], dtype: Dtype) -> (Vec<u8>, [f64; 2]) {
     }
 }
 
+const SAMPLING: [&str; 6] = ["do_sample", "temperature", "top_k", "top_p", "min_p", "repetition_penalty"];
+
 fn write_companions(base: &ModelFiles, as_f32: bool, folder: &Path) -> Result<()> {
     for name in COMPANIONS.iter().filter(|name| base.location.folder.join(name).exists()) {
         files::write(&folder.join(name), std::fs::read(base.location.folder.join(name))?)?;
@@ -169,5 +171,7 @@ fn write_companions(base: &ModelFiles, as_f32: bool, folder: &Path) -> Result<()
     let mut generation: serde_json::Map<String, Value> =
         files::read_json_if_present(&path)?.unwrap_or_default();
     generation.insert("eos_token_id".into(), base.chat.stops.iter().copied().unique().collect());
+    // And answer greedily, as the run was measured. A penalty on repeats would work against copying a context.
+    generation.retain(|key, _| !SAMPLING.contains(&key.as_str()));
     files::write_json(&path, &generation)
 }

@@ -7,7 +7,7 @@ use anyhow::{Result, bail, ensure};
 use clap::ValueEnum;
 use serde::{Deserialize, Serialize};
 
-use super::output::{self, FIGURES, REPORT};
+use super::output::{self, CACHE, EVAL, FIGURES, REPORT};
 use super::recipe::{Format, Recipe};
 use super::recipe_file::{differences, load};
 use crate::data::template::Time;
@@ -26,8 +26,6 @@ pub const TENSORBOARD: &str = "tensorboard";
 pub const CHECKPOINT: &str = "checkpoint.safetensors";
 pub const BEST: &str = "best.safetensors";
 pub const MASK: &str = "mask.safetensors";
-pub const EVAL: &str = "eval";
-pub const CACHE: &str = "cache";
 
 /// All that a run's results depend on.
 #[derive(Serialize, Deserialize)]

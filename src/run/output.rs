@@ -5,11 +5,12 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 
-use super::folder::{CACHE, EVAL};
 use crate::{files, team};
 
 pub const REPORT: &str = "report.html";
 pub const FIGURES: &str = "figures";
+pub const EVAL: &str = "eval";
+pub const CACHE: &str = "cache";
 
 /// Keeps other processes out of `folder`, and clears away what a killed one left there.
 pub(super) fn lock(folder: &Path) -> Result<File> {

@@ -296,9 +296,8 @@ impl Recipe {
 
     /// This recipe without the keys that only say how a finished run is measured and exported.
     pub fn for_training(&self) -> Self {
-        let Eval { max_new_tokens, scoring, role, temperature, .. } = self.eval;
         Self {
-            eval: Eval { max_new_tokens, scoring, role, temperature, ..Eval::default() },
+            eval: Eval { max_new_tokens: self.eval.max_new_tokens, ..Eval::default() },
             export: Export::default(),
             ..self.clone()
         }

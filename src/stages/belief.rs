@@ -31,18 +31,20 @@ pub enum Agreement {
     Incorrect,
 }
 
+/// By string match, of a response and the `answer` that is its gist.
+pub fn agreement(response: &str, answer: &str, row: &Row) -> Agreement {
+    let is_near =
+        |gold: &String| mentions(gold, &[answer.into()]) || overlap(&words(answer), &words(gold)) > 0.5;
+    match () {
+        _ if mentions(response, &row.answers) => Agreement::Correct,
+        _ if row.answers.iter().any(is_near) => Agreement::Partly,
+        _ => Agreement::Incorrect,
+    }
+}
+
 impl Belief {
-    /// By string match.
     pub fn agreement(&self, row: &Row) -> Agreement {
-        let is_near = |gold: &String| {
-            mentions(gold, std::slice::from_ref(&self.answer))
-                || overlap(&words(&self.answer), &words(gold)) > 0.5
-        };
-        match () {
-            _ if mentions(&self.response, &row.answers) => Agreement::Correct,
-            _ if row.answers.iter().any(is_near) => Agreement::Partly,
-            _ => Agreement::Incorrect,
-        }
+        agreement(&self.response, &self.answer, row)
     }
 }
 

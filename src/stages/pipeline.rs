@@ -24,8 +24,9 @@ use crate::model::memory::{Plan, Training};
 use crate::model::muting::Muting;
 use crate::progress::note;
 use crate::run::checkpoint::Checkpoint;
-use crate::run::folder::{CACHE, CHECKPOINT, EVAL, FORMAT, Identity, LAYERS, MASK, RECIPE, RunFolder};
-use crate::run::recipe::Objective;
+use crate::run::folder::{CHECKPOINT, FORMAT, Identity, LAYERS, MASK, RECIPE, RunFolder};
+use crate::run::output::{CACHE, EVAL};
+use crate::run::recipe::{Objective, Recipe};
 use crate::{files, team};
 
 /// A job on a device, in a folder.
@@ -71,8 +72,10 @@ impl<'a, B: Kernels> Pipeline<'a, B> {
         on_located(&located);
         self.train(&run, &located.choice.muting)?;
         let tuned = self.base.tuned(&run.join(CHECKPOINT))?;
-        let performances = self.evaluate(&tuned)?;
-        let findings = Findings::record(&performances, &self.job.recipe, results)?;
+        let mut recipe = self.job.recipe.clone();
+        recipe.eval.lambda.take_if(|_| tuned.muting.layers.is_empty());
+        let performances = self.evaluate(&tuned, &recipe)?;
+        let findings = Findings::record(&performances, &recipe, results)?;
         let exports = team::lead(|| {
             export::into_run(
                 &tuned,
@@ -225,9 +228,9 @@ impl<'a, B: Kernels> Pipeline<'a, B> {
         train(job, reference.decoder()?, &loss, &division, state, self.folder)
     }
 
-    fn evaluate(&self, tuned: &Model) -> Result<[Performance; 2]> {
-        let (Job { recipe, eval, questions, tasks, .. }, mut tuned) = (self.job, tuned.clone());
-        tuned.mute(None, recipe.eval.lambda.filter(|_| !tuned.muting.layers.is_empty()))?;
+    fn evaluate(&self, tuned: &Model, recipe: &Recipe) -> Result<[Performance; 2]> {
+        let (Job { eval, questions, tasks, .. }, mut tuned) = (self.job, tuned.clone());
+        tuned.mute(None, recipe.eval.lambda)?;
         let (base, mut sets) = (self.respondent(&self.base), eval.clone());
         if recipe.eval.elicit {
             elicit(&base, recipe, &mut sets)?;

@@ -30,6 +30,14 @@ pub type Take<'a> = &'a mut dyn FnMut(Record) -> Result<bool>;
 /// The suffixes of the files that a folder is searched for.
 const SUFFIXES: [&str; 6] = ["jsonl", "ndjson", "json", "csv", "tsv", "parquet"];
 
+/// Whether a file that is come across holds rows.
+pub fn is_data(path: &Path) -> bool {
+    let (name, suffix) = split_name(path);
+    suffix.is_some()
+        && !name.starts_with(['.', '~'])
+        && !["dataset_info", "dataset_infos", "dataset_dict", "state"].contains(&&*name)
+}
+
 /// A file's name, apart from its format's suffix if it has one.
 pub fn split_name(path: &Path) -> (String, Option<&'static str>) {
     let name = path.file_name().unwrap_or_default().to_string_lossy();

@@ -11,9 +11,10 @@ use rayon::prelude::*;
 
 use super::Matrix;
 use super::isa::vectorised;
+use super::line::{Line, PANEL};
 use super::math::{LANES, Operand, convert, dot, exponentiate};
 use super::output::{Output, by_rows};
-use super::pack::{Left, Line, PANEL, Panels, Right};
+use super::pack::{Left, Panels, Right};
 use super::product::pieces;
 use super::tile::{Sums, multiply};
 use super::view::{Dense, View};

@@ -11,8 +11,9 @@ use itertools::izip;
 use rayon::prelude::*;
 
 use super::isa::{ISA, vectorised};
+use super::line::{Line, PANEL};
 use super::math::nearest;
-use super::pack::{Line, PANEL, Panels, Right};
+use super::pack::{Panels, Right};
 use super::product::{Factor, Prepared, pieces};
 use super::tile::{Sums, TILE_ROWS};
 use super::view::Dense;

@@ -10,8 +10,9 @@ use itertools::izip;
 use rayon::prelude::*;
 
 use super::isa::{ISA, vectorised};
+use super::line::{Line, PANEL};
 use super::math::{dot, nearest};
-use super::pack::{Line, PANEL, Panels, Right};
+use super::pack::{Panels, Right};
 use super::product::{Factor, Prepared};
 use super::tile::{Sums, TILE_ROWS};
 use super::view::Dense;

@@ -8,6 +8,7 @@ mod attention;
 mod coarse;
 mod fixed;
 mod isa;
+mod line;
 mod linear;
 mod logits;
 mod math;

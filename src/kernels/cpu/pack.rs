@@ -6,32 +6,14 @@
 use std::marker::PhantomData;
 use std::ops::Range;
 
-use bytemuck::{Pod, Zeroable};
-
 use super::isa::vectorised;
+use super::line::{Line, PANEL};
 use super::math::Operand;
 use super::transpose::{GROUP, transpose};
 use super::view::View;
 
-/// The columns of a panel: four AVX-512 vectors.
-pub const PANEL: usize = 64;
-
 /// The CPU does not foresee short rows that lie far apart, so they are fetched this early.
 const STEPS_AHEAD: usize = 12;
-
-/// One step of a product: for each column of a panel, one f32 or two consecutive bf16.
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C, align(64))]
-pub struct Line(pub [u32; PANEL]);
-
-impl Line {
-    /// Aligned room for `length` values in a buffer that only grows. It holds what it last held.
-    pub fn room<T: Pod>(buffer: &mut Vec<Line>, length: usize) -> &mut [T] {
-        let lines = (length * size_of::<T>()).div_ceil(size_of::<Line>());
-        buffer.resize(buffer.len().max(lines), Line::zeroed());
-        &mut bytemuck::cast_slice_mut(buffer)[..length]
-    }
-}
 
 /// The right operand of a product, as it lies in memory.
 #[derive(Clone, Copy)]

@@ -7,9 +7,10 @@ use std::ops::Range;
 use rayon::prelude::*;
 
 use super::isa::vectorised;
+use super::line::{Line, PANEL};
 use super::math::Operand;
 use super::output::Output;
-use super::pack::{Left, Line, PANEL, Panels, Right};
+use super::pack::{Left, Panels, Right};
 use super::tile::{Sums, TILE_ROWS, multiply};
 use super::view::Dense;
 

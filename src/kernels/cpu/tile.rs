@@ -3,8 +3,9 @@
 use pulp::{Simd, WithSimd};
 
 use super::isa::ISA;
+use super::line::{Line, PANEL};
 use super::math::Operand;
-use super::pack::{Left, Line, PANEL, Panels};
+use super::pack::{Left, Panels};
 
 /// Six rows of four vectors leave just enough registers for the operands.
 pub const TILE_ROWS: usize = 6;

@@ -1,6 +1,6 @@
 //! Turning the rows of a matrix into the columns of a panel.
 
-use super::pack::Line;
+use super::line::Line;
 use super::view::View;
 
 /// Rows are transposed this many at a time.

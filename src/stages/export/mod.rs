@@ -16,7 +16,8 @@ use crate::kernels::Precision;
 use crate::model::gguf::{self, modelfile};
 use crate::model::{merge::Merged, peft};
 use crate::progress::note;
-use crate::run::folder::{CHECKPOINT, EVAL, Identity};
+use crate::run::folder::{CHECKPOINT, Identity};
+use crate::run::output::EVAL;
 use crate::run::recipe::Format;
 
 const GGUF: &str = "model.gguf";

@@ -11,7 +11,7 @@ use crate::kernels::Kernels;
 use crate::kernels::autodiff::Var;
 use crate::model::rule::Rule;
 use crate::progress::note;
-use crate::stages::belief::{Agreement, beliefs};
+use crate::stages::belief::{Agreement, agreement, beliefs};
 use crate::stages::job::Job;
 use crate::stages::workshop::Respondent;
 
@@ -70,13 +70,19 @@ impl Loss for Preference<'_> {
     }
 }
 
-/// C-DPO's pairs: the gold answer, and the row's memory answer or else the model's conflicting belief.
+/// C-DPO's pairs: the gold answer, and the row's memory answer or else the model's belief, if it conflicts.
 pub fn against_belief<B: Kernels>(job: &Job, base: &Respondent<B>) -> Result<Vec<Pair>> {
-    let given =
-        |example: usize| job.row(example).memory.iter().find(|answer| !answer.trim().is_empty()).cloned();
+    let given = |example: usize| {
+        let row = job.row(example);
+        let conflicts = |answer: &&String| agreement(answer, answer, row) == Agreement::Incorrect;
+        row.memory.iter().filter(|answer| !answer.trim().is_empty()).find(conflicts).cloned()
+    };
+    // A small model's samples seldom agree, so its greedy answer is taken.
+    let mut greedy = job.recipe.clone();
+    (greedy.locate.samples, greedy.locate.temperature) = (1, 0.0);
     let asked = (0..job.examples.len()).filter(|&example| given(example).is_none());
     let mut beliefs =
-        beliefs(base, &job.recipe, &asked.map(|example| job.row(example)).collect_vec())?.into_iter();
+        beliefs(base, &greedy, &asked.map(|example| job.row(example)).collect_vec())?.into_iter();
     let mut elicited = |example| {
         Some(
             beliefs
