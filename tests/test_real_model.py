@@ -81,7 +81,7 @@ def test_bf16_stays_closer_to_f32_than_pytorchs(pm, start, error_of):
 def test_16_bit_integers_stay_close_to_f32(pm, start, error_of):
     pm.env = {"PARAMMUTE_NO_AVX512": "1"}
     error = error_of(default_gradient(pm, start))
-    assert error < 0.03  # PyTorch's bf16 has been off by 4 to 12%.
+    assert error < 0.01  # PyTorch's bf16 has been off by 4 to 12%.
     print("gradient error", error)
 
 
